@@ -1,0 +1,7 @@
+"""panscan: exact, resumable batch inference for vision-language models."""
+
+from pipeline.config import Config
+from pipeline.result import RunResult
+from pipeline.run import run
+
+__all__ = ["Config", "RunResult", "run"]

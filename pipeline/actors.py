@@ -1,0 +1,92 @@
+"""Runs stages in Ray Data's actors. Here alone a `RowError` becomes a failed row; any other error stops the job."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import pyarrow as pa
+
+from pipeline.block import Block
+from stages.errors import RowError, UsageError
+from stages.meter import Meter
+from stages.record import AsyncStage, Record, Stage
+
+T = TypeVar("T")
+
+
+@contextmanager
+def _failing(record: Record, stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        record.fail(stage, error)
+
+
+def apply(stages: list[Stage], record: Record, meter: Meter) -> None:
+    for stage in stages:
+        if not record.failure:
+            with _failing(record, stage.name), meter.time(stage.name):
+                stage(record)
+
+
+async def apply_at_once(stage: AsyncStage, records: list[Record]) -> None:
+    async def one(record: Record) -> None:
+        with _failing(record, stage.name):
+            await stage(record)
+
+    await asyncio.gather(*(one(record) for record in records if not record.failure))
+
+
+class _Actor(Generic[T]):
+    def __init__(self, build: Callable[[Meter], T], eager: bool) -> None:
+        self._build = build
+        self._meter = Meter()
+        self._lock = threading.Lock()
+        self._built: T | UsageError | None = None
+        self._eager = eager
+        if eager:
+            self._load()
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        block = Block.from_arrow(table)
+        if self._eager or not all(record.failure for record in block.records):
+            # Raised here, the error reaches the driver as it is. From a constructor, it would be a dead actor.
+            if isinstance(built := self._load(), UsageError):
+                raise built
+            self._process(built, block.records)
+        block.readings.add(self._meter.take())
+        return block.to_arrow()
+
+    def _load(self) -> T | UsageError:
+        with self._lock:
+            if self._built is None:
+                try:
+                    self._built = self._build(self._meter)
+                except UsageError as error:
+                    self._built = error
+            return self._built
+
+    def _process(self, built: T, records: list[Record]) -> None:
+        raise NotImplementedError
+
+
+class RowByRow(_Actor[list[Stage]]):
+    """Takes each row through all the stages before the next, so few full-size images are held at a time."""
+
+    def _process(self, built: list[Stage], records: list[Record]) -> None:
+        for record in records:
+            apply(built, record, self._meter)
+
+
+class ManyAtOnce(_Actor[AsyncStage]):
+    """Gives one stage the rows of many blocks at once, on an event loop that Ray cannot block."""
+
+    def __init__(self, build: Callable[[Meter], AsyncStage], eager: bool) -> None:
+        super().__init__(build, eager)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
+
+    def _process(self, built: AsyncStage, records: list[Record]) -> None:
+        asyncio.run_coroutine_threadsafe(apply_at_once(built, records), self._loop).result()

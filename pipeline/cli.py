@@ -1,0 +1,65 @@
+"""The `panscan` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from pipeline.config_file import load_config
+from pipeline.output import Output
+from pipeline.result import RunFailedError
+from pipeline.run import run as run_job
+from pipeline.show import show_results
+from pipeline.terminal import say
+from stages.address import redact
+from stages.errors import UsageError
+
+app = typer.Typer(
+    help="Run a vision-language model over a dataset of images and chats.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file, then overrides such as input.limit=10."),
+]
+OutputPath = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output.path.")]
+
+
+@app.command()
+def run(
+    settings: Settings = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard the results in the output folder.")] = False,
+) -> None:
+    """Run a job, or what is missing of it."""
+    config = load_config(settings or [])
+    try:
+        result = run_job(config, overwrite=overwrite)
+    except KeyboardInterrupt:
+        again = "the same command without --overwrite" if overwrite else "the same command"
+        say(f"Interrupted. The committed rows are kept in {Output(config.output.path)}. To go on, run {again}.")
+        raise typer.Exit(130) from None
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def show(
+    output: OutputPath,
+    limit: Annotated[int, typer.Option(min=0, help="The most results, and failures, to print. 0 prints all.")] = 50,
+) -> None:
+    """Print the results."""
+    show_results(Output(output), limit)
+
+
+def main() -> None:
+    try:
+        app(prog_name="panscan")
+    except UsageError as error:
+        say(f"panscan: {redact(str(error))}")
+        sys.exit(2)
+    except RunFailedError as error:
+        say(f"panscan: the run failed: {error}. The committed rows are kept, and running it again does the rest.")
+        sys.exit(1)

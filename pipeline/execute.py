@@ -1,0 +1,57 @@
+"""Runs the graph, and hands its finished blocks to the sink."""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pipeline.sink import Sink
+from stages.errors import UsageError
+
+_POLL_SECONDS = 0.2
+_LAST_COMMIT_SECONDS = 15
+
+
+def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Callable[[], None]) -> None:
+    # Ray's iterator has no time-out, and commits and progress must go on while no block comes.
+    arrivals: queue.Queue[Any] = queue.Queue(maxsize=64)
+    threading.Thread(target=_iterate, args=(dataset, arrivals), name="blocks", daemon=True).start()
+    try:
+        while True:
+            with suppress(queue.Empty):
+                if (bundle := arrivals.get(timeout=_POLL_SECONDS)) is None:
+                    break
+                if isinstance(bundle, BaseException):
+                    raise _plain(bundle)
+                for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+                    if metadata.num_rows:
+                        before_block()
+                        sink.add(block, metadata.size_bytes)
+            sink.poll()
+            tick()
+    except BaseException:
+        with suppress(Exception):  # the first error is the one to report
+            sink.finish(_LAST_COMMIT_SECONDS)
+        raise
+    sink.finish()
+    tick()
+
+
+def _iterate(dataset: Any, arrivals: queue.Queue[Any]) -> None:
+    try:
+        for bundle in dataset.iter_internal_ref_bundles():
+            arrivals.put(bundle)
+        arrivals.put(None)
+    except BaseException as error:
+        arrivals.put(error)
+
+
+def _plain(error: BaseException) -> BaseException:
+    """A user's mistake, out of the errors that Ray wraps it in."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if type(cause) is UsageError:
+            return cause
+        cause = getattr(cause, "cause", None) or cause.__cause__
+    return error

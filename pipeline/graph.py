@@ -1,0 +1,84 @@
+"""The job as a Ray Data graph.
+
+read ─► skip finished ─► fetch ─► decode ─► render ─► pan and scan ─► preprocess ─► generate ─► (pipeline.sink)
+Ray tasks                I/O actors └──────────────── CPU actors ────────────────┘  GPU actors
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+
+from pipeline.actors import ManyAtOnce, RowByRow
+from pipeline.job import Job
+from pipeline.read import Work, read_blocks
+from pipeline.resources import READER_CPUS, Plan, Pool
+
+
+def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Dataset:
+    """Without `eager`, an actor loads its part of the model only once a sound row reaches it."""
+
+    def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, gpus: float = 0) -> Any:
+        strategy = ray.data.ActorPoolStrategy(
+            size=pool.actors,
+            max_concurrent_calls_per_actor=pool.calls,
+            max_tasks_in_flight_per_actor=pool.calls + 1,
+            enable_true_multi_threading=pool.calls > 1,
+        )
+        return rows.map_batches(
+            actor,
+            fn_constructor_args=(stages, eager),
+            compute=strategy,
+            num_cpus=plan.cpus_per_actor,
+            num_gpus=gpus,
+            batch_size=1,  # one block
+            batch_format="pyarrow",
+        )
+
+    source = _Source(job, work, plan.block_rows)
+    readers = ray.data.TaskPoolStrategy(size=plan.readers)
+    with ray.data.DataContext.current(_context()):
+        rows = ray.data.read_datasource(source, override_num_blocks=len(work), num_cpus=READER_CPUS, compute=readers)
+        rows = through(rows, FetchActor, job.fetch, plan.fetch)
+        rows = through(rows, CpuActor, job.cpu_stages, plan.cpu)
+        return through(rows, EngineActor, partial(job.engine, plan), plan.engine, plan.gpus_per_engine)
+
+
+# Ray shows these names in its dashboard and as process titles.
+class FetchActor(ManyAtOnce): ...
+
+
+class CpuActor(RowByRow): ...
+
+
+class EngineActor(ManyAtOnce): ...
+
+
+class _Source(ray.data.Datasource):
+    def __init__(self, job: Job, work: list[Work], block_rows: int) -> None:
+        super().__init__()
+        self._reads = [partial(_read, part, job, block_rows) for part in work]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(read, unknown) for read in self._reads]
+
+
+def _read(work: Work, job: Job, block_rows: int) -> Iterator[pa.Table]:
+    return (block.to_arrow() for block in read_blocks(work, job.config, block_rows))
+
+
+def _context() -> ray.data.DataContext:
+    context = ray.data.DataContext.get_current().copy()
+    context.target_max_block_size = 1  # every block is over this, so none waits to be merged with the next
+    context.enable_fallback_to_arrow_object_ext_type = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # a model can take longer than any limit to download
+    return context

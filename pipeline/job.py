@@ -1,0 +1,49 @@
+"""Builds a job's stages. Each method is called in the actor that runs its stages, so only those import torch."""
+
+from dataclasses import dataclass
+
+from pipeline.config import Config
+from pipeline.resources import Plan
+from stages.decode import Decode
+from stages.engines.checkpoint import Checkpoint
+from stages.fetch import Fetch
+from stages.meter import Meter
+from stages.pan_and_scan import PanAndScan
+from stages.record import AsyncStage, Record, Stage
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    checkpoint: Checkpoint
+
+    def fetch(self, meter: Meter) -> Fetch:
+        return Fetch(self.config.fetch, meter)
+
+    def cpu_stages(self, meter: Meter) -> list[Stage]:
+        from stages.engines.transformers.cpu_half import cpu_half
+
+        config = self.config
+        render, preprocess = cpu_half(self.checkpoint, config.model, config.generation, meter)
+        shed = Shed(keep_bytes=config.output.images == "embed")
+        return [Decode(config.decode), render, PanAndScan(config.pan_and_scan), preprocess, shed]
+
+    def engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+        from stages.engines.transformers.engine import Engine
+
+        options = self.config.resources.model_copy(update={"engine_threads": plan.engine_threads})
+        return Engine.load(self.checkpoint, self.config.model, options, plan.gpus_per_engine > 0, meter)
+
+
+@dataclass
+class Shed:
+    """Drops what neither the engine nor the writer needs, before the row crosses the object store."""
+
+    keep_bytes: bool
+    name: str = "preprocess"
+
+    def __call__(self, record: Record) -> None:
+        for picture in record.images:
+            picture.pixels = None
+            if picture.address and not self.keep_bytes:
+                picture.data = None

@@ -1,0 +1,78 @@
+"""`run.json`: what made an output folder, and how its last run went."""
+
+import json
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from pipeline.config import Config
+from pipeline.output import Output
+from stages.address import redact_address, resolve
+from stages.engines.checkpoint import Checkpoint, model_folder
+from stages.errors import UsageError
+
+FORMAT_VERSION = 1
+_NAME = "run.json"
+_LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow")
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+
+class Manifest(BaseModel):
+    format_version: int
+    status: Status = "running"
+    run_id: str
+    config: dict[str, Any]
+    model_commit: str | None
+    versions: dict[str, str]
+    counts: dict[str, int] = Field(default_factory=dict)
+    errors: dict[str, int] = Field(default_factory=dict)
+    timings: dict[str, Any] = Field(default_factory=dict)
+    notices: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def start(cls, run_id: str, config: Config, checkpoint: Checkpoint) -> "Manifest":
+        versions = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+        return cls(
+            format_version=FORMAT_VERSION,
+            run_id=run_id,
+            config=resolved(config),
+            model_commit=checkpoint.commit,
+            versions=versions,
+        )
+
+    @classmethod
+    def load(cls, output: Output) -> "Manifest | None":
+        if (content := output.read(_NAME)) is None:
+            return None
+        try:
+            fields = json.loads(content)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{output} was written by a newer panscan; upgrade to open it")
+            return cls.model_validate(fields)
+        except (ValueError, ValidationError, KeyError, TypeError):
+            raise UsageError(f"{output}/{_NAME} is damaged, or is not panscan's; choose another folder") from None
+
+    @classmethod
+    def require(cls, output: Output) -> "Manifest":
+        if manifest := cls.load(output):
+            return manifest
+        raise UsageError(f"{output} is not a panscan output: it has no {_NAME}")
+
+    def save(self, output: Output) -> None:
+        output.write(_NAME, json.dumps(self.model_dump(), indent=2).encode() + b"\n")
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.config["model"]["name"], self.model_commit)
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every setting, with absolute paths and no secrets."""
+    settings = config.model_dump(mode="json")
+    paths = [redact_address(resolve(path)) for path in config.input.paths]
+    settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
+    settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
+    settings["output"]["path"] = redact_address(resolve(config.output.path))
+    settings["model"]["name"] = model_folder(config.model.name) or config.model.name
+    return settings

@@ -1,0 +1,70 @@
+"""One bar on a terminal, and plain lines in a log."""
+
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from pipeline.resources import Plan
+from pipeline.sink import Tally
+from pipeline.terminal import say
+
+_LINE_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, todo: int, skipped: int, tally: Tally) -> None:
+        self._todo = todo
+        self._skipped = skipped
+        self._tally = tally
+        self._bar = Bar(
+            SpinnerColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, soft_wrap=True),
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting Ray", total=todo)
+        self._on_terminal = sys.stderr.isatty()
+        self._start = self._last_line = time.monotonic()
+        self._notices_shown = 0
+
+    def __enter__(self) -> "Progress":
+        if self._on_terminal and self._todo:
+            self._bar.start()
+        self.update()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def begin(self, model: str, plan: Plan, log: Path) -> None:
+        engines = f"{plan.engine.actors} GPU actor(s)" if plan.gpus_per_engine else "the CPU"
+        earlier = f" ({self._skipped:,} done before)" if self._skipped else ""
+        say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
+        self._start = self._last_line = time.monotonic()
+
+    def update(self) -> None:
+        notices = self._tally.readings.notices
+        for notice in notices[self._notices_shown :]:
+            say(f"Note: {notice}")
+        self._notices_shown = len(notices)
+        if self._on_terminal:
+            self._bar.update(self._task, completed=self._tally.done + self._tally.failed, description=self._line())
+        elif time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            say(self._line())
+
+    def _line(self) -> str:
+        ended, elapsed = self._tally.done + self._tally.failed, time.monotonic() - self._start
+        counts = f"{ended:,}/{self._todo:,} rows, {self._tally.failed:,} failed"
+        if not ended:
+            return f"{counts}, {elapsed:.0f} s since the start"
+        left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))
+        return f"{counts}, {ended / elapsed:,.2f} rows/s, {left} left"

@@ -1,0 +1,19 @@
+"""What a run returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output: str  # the folder
+    rows: int  # in the input
+    done: int  # of them, with a result in data/
+    failed: int  # in errors/
+    skipped: int  # of the done, by an earlier run
+    errors: dict[str, int]  # failed rows by cause
+    seconds: float
+    ok: bool  # whether the failed rows are within max_failed_fraction
+
+
+class RunFailedError(Exception):
+    """The job stopped for a cause that is neither one row nor the config. What was committed stays."""

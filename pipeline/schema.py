@@ -1,0 +1,93 @@
+"""The columns of `data/` and `errors/`, and records as their rows."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.output import OutputOptions
+from stages.address import redact_address
+from stages.conversation import Text
+from stages.record import Picture, Record
+
+_PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
+_INFO = {"sha256": pa.string(), "width": pa.int32(), "height": pa.int32(), "crops": pa.list_(pa.list_(pa.int32()))}
+DATA = pa.schema(
+    {
+        "id": pa.string(),
+        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)})),
+        "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),
+        "image_info": pa.list_(pa.struct(_INFO)),
+        "response": pa.string(),
+        "finish_reason": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "prompt_token_ids": pa.list_(pa.int32()),
+        "completion_token_ids": pa.list_(pa.int32()),
+        "input": pa.string(),
+    }
+)
+ERRORS = pa.schema(
+    {
+        "id": pa.string(),
+        "stage": pa.string(),
+        "error": pa.string(),
+        "message": pa.string(),
+        "retryable": pa.bool_(),
+        "input": pa.string(),
+    }
+)
+
+
+def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
+    reply = record.reply
+    assert reply is not None
+    references = (_address(picture) or f"sha256:{picture.sha256}" for picture in record.images)
+    return {
+        "id": record.id,
+        "messages": [
+            {
+                "role": message.role,
+                "content": [
+                    {"type": "text", "text": part.text}
+                    if isinstance(part, Text)
+                    else {"type": "image", "image": next(references)}
+                    for part in message.parts
+                ],
+            }
+            for message in record.messages
+        ],
+        "images": [{"bytes": picture.data, "path": _address(picture)} for picture in record.images],
+        "image_info": [
+            {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
+            for picture in record.images
+        ],
+        "response": reply.text,
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": len(reply.prompt_token_ids),
+        "completion_tokens": len(reply.completion_token_ids),
+        "prompt_token_ids": reply.prompt_token_ids if options.token_ids else None,
+        "completion_token_ids": reply.completion_token_ids if options.token_ids else None,
+        "input": record.input,
+    }
+
+
+def error_row(record: Record) -> dict[str, Any]:
+    failure = record.failure
+    assert failure is not None
+    return {
+        "id": record.id,
+        "stage": failure.stage,
+        "error": failure.kind,
+        "message": _storable(failure.message),
+        "retryable": failure.retryable,
+        "input": _storable(record.input),
+    }
+
+
+def _address(picture: Picture) -> str | None:
+    return _storable(redact_address(picture.address)) if picture.address else None
+
+
+def _storable(text: str) -> str:
+    """Parquet holds UTF-8 alone, and a file's name may be any bytes."""
+    return text.encode(errors="backslashreplace").decode()

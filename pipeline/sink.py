@@ -1,0 +1,115 @@
+"""The write stage. The driver gathers references to finished blocks, and Ray tasks commit them as parts."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline import schema
+from pipeline.block import Block
+from pipeline.output import Output, OutputOptions
+from stages.lru import MIB
+from stages.meter import Readings
+
+COMMIT_SECONDS = 20
+_PART_BYTES = 64 * MIB
+_PART_BLOCKS = 2000
+
+
+@dataclass
+class Tally:
+    """All that the driver learns of the rows."""
+
+    done: int = 0
+    failed: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  # a message for each cause
+    readings: Readings = field(default_factory=Readings)
+
+    def add(self, other: "Tally") -> None:
+        self.done += other.done
+        self.failed += other.failed
+        self.causes += other.causes
+        self.examples = other.examples | self.examples
+        self.readings.add(other.readings)
+
+
+def tally_block(table: pa.Table) -> Tally:
+    block = Block.from_arrow(table)
+    tally = Tally(readings=block.readings)
+    for record in block.records:
+        if failure := record.failure:
+            cause = f"{failure.stage}: {failure.kind}"
+            tally.failed += 1
+            tally.causes[cause] += 1
+            tally.examples.setdefault(cause, f"{record.id}: {failure.message}")
+        elif reply := record.reply:
+            tally.done += 1
+            tally.readings.counts["prompt_tokens"] += len(reply.prompt_token_ids)
+            tally.readings.counts["completion_tokens"] += len(reply.completion_token_ids)
+            tally.readings.counts[f"ended_by_{reply.finish_reason}"] += 1
+    return tally
+
+
+def write_part(options: OutputOptions, name: str, *tables: pa.Table) -> float:
+    """Returns the seconds that it took. A retry has the same name and the same blocks, so it doubles nothing."""
+    start = time.perf_counter()
+    output = Output(options.path)
+    records = sorted((record for table in tables for record in Block.from_arrow(table).records), key=lambda r: r.id)
+    if results := [schema.data_row(record, options) for record in records if not record.failure]:
+        output.write_part("data", name, pa.Table.from_pylist(results, schema.DATA))
+    if failures := [schema.error_row(record) for record in records if record.failure]:
+        output.write_part("errors", name, pa.Table.from_pylist(failures, schema.ERRORS))
+    return time.perf_counter() - start
+
+
+class Sink:
+    def __init__(self, options: OutputOptions, run_id: str, tally: Tally) -> None:
+        import ray
+
+        self._ray = ray
+        self._options = options.model_copy(update={"path": Output(options.path).address})
+        self._run_id = run_id
+        self._tally = tally
+        # They ask for no CPU, because the actors and the readers may hold them all.
+        self._count = ray.remote(num_cpus=0, max_retries=8)(tally_block)
+        self._write = ray.remote(num_cpus=0, max_retries=8, retry_exceptions=[OSError])(write_part)
+        self._parts = 0
+        self._blocks: list[Any] = []
+        self._bytes = 0
+        self._due = 0.0
+        self._counting: list[Any] = []
+        self._writing: list[Any] = []
+
+    def add(self, block: Any, size: int) -> None:
+        if not self._blocks:
+            self._due = time.monotonic() + COMMIT_SECONDS
+        self._blocks.append(block)
+        self._bytes += size
+        if self._bytes >= _PART_BYTES or len(self._blocks) >= _PART_BLOCKS:
+            self._commit()
+        self._counting.append(self._count.remote(block))
+
+    def poll(self) -> None:
+        if time.monotonic() >= self._due:
+            self._commit()
+        self._collect(timeout=None if len(self._writing) > 8 else 0)  # a slow store holds the job back
+
+    def finish(self, timeout: float | None = None) -> None:
+        self._commit()
+        self._collect(timeout)
+
+    def _commit(self) -> None:
+        blocks, self._blocks, self._bytes = self._blocks, [], 0
+        if blocks:
+            self._parts += 1
+            self._writing.append(self._write.remote(self._options, f"part-{self._run_id}-{self._parts:05}", *blocks))
+
+    def _collect(self, timeout: float | None) -> None:
+        written, self._writing = self._ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
+        self._tally.readings.seconds["write"] += sum(self._ray.get(written))
+        counted, self._counting = self._ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
+        for tally in self._ray.get(counted):
+            self._tally.add(tally)

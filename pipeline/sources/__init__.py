@@ -1,0 +1,1 @@
+"""Finds the input, and streams its rows."""

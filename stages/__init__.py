@@ -1,0 +1,1 @@
+"""What happens to one row. Nothing here knows of Ray."""

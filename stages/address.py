@@ -1,0 +1,67 @@
+"""Paths and URLs: making them absolute, opening them, and writing them down without their secrets."""
+
+import os
+import re
+from typing import Any
+from urllib.parse import quote, unquote, urljoin
+
+import fsspec
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"'<>]+")
+_USER = re.compile(r"(?<=://)[^/?#]*@")
+_PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
+_SECRET_NAME = re.compile(
+    r"token|secret|passw|pwd|signature|credential|auth(?!or$)|jwt|hmac|session|(^|[-_])(sig|code|pass)$|key(id)?$", re.I
+)
+
+
+def scheme_of(address: str) -> str:
+    match = _SCHEME.match(address)
+    return match[1].lower() if match else "file"
+
+
+def is_web(address: str) -> bool:
+    return scheme_of(address) in ("http", "https")
+
+
+def resolve(reference: str, root: str | None = None) -> str:
+    """An absolute path or a URL. A relative reference starts from `root`, or else from the current folder."""
+    if reference[:7].lower() == "file://":
+        return os.path.abspath(unquote(reference[7:].removeprefix("localhost")))
+    if _SCHEME.match(reference):
+        return reference
+    if reference.startswith("~/"):
+        return os.path.expanduser(reference)
+    if root is None or scheme_of(root) == "file" or (os.path.isabs(reference) and not is_web(root)):
+        return os.path.abspath(os.path.join(root or "", reference))
+    if is_web(root):
+        return urljoin(root.rstrip("/") + "/", quote(reference))
+    scheme, _, folder = root.partition("://")
+    return f"{scheme}://{os.path.normpath(os.path.join(folder, reference))}"
+
+
+def locate(address: str) -> tuple[Any, str]:
+    """The file system and the path in it. Unlike `fsspec.open`, it reads neither `*` nor `::` as syntax."""
+    scheme = scheme_of(address)
+    kind = fsspec.get_filesystem_class(scheme)
+    return kind(**kind._get_kwargs_from_urls(address)), kind._strip_protocol(address)
+
+
+def redact(text: str) -> str:
+    """The text with passwords, tokens and signatures taken out of its URLs."""
+    if "://" not in text:
+        return text
+    return _URL.sub(lambda url: _redact_url(url[0]), text)
+
+
+def redact_address(address: str) -> str:
+    """Like `redact`, for a text that is one address, which may hold spaces."""
+    return _redact_url(address) if _SCHEME.match(address) else address
+
+
+def _redact_url(url: str) -> str:
+    # In these, what stands before the @ is the name of a container.
+    if scheme_of(url) not in ("abfs", "abfss", "az"):
+        url = _USER.sub("***@", url)
+    return _PARAMETER.sub(lambda pair: f"{pair[1]}=***" if _SECRET_NAME.search(pair[1]) else pair[0], url)

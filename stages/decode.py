@@ -1,0 +1,107 @@
+"""Turns encoded bytes into upright RGB pixels."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from pydantic import Field
+
+from stages.address import redact_address
+from stages.errors import RowError, first_line
+from stages.lru import MIB, Lru
+from stages.options import Options
+from stages.record import Picture, Record
+
+_CACHE_BYTES = 64 * MIB
+# Not all that Pillow knows: some of its readers run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class DecodeOptions(Options):
+    max_pixels: int = Field(256_000_000, ge=1)
+
+
+class Decode:
+    name = "decode"
+
+    def __init__(self, options: DecodeOptions) -> None:
+        self._options = options
+        self._recent: Lru[str, Image.Image] = Lru(_CACHE_BYTES)
+        Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+
+    def __call__(self, record: Record) -> None:
+        for number, picture in enumerate(record.images, 1):
+            pixels = self._recent.get(picture.sha256)
+            if pixels is None:
+                try:
+                    pixels = self._decode(picture)
+                except RowError as error:
+                    name = redact_address(picture.address) if picture.address else f"image {number}"
+                    raise RowError(error.kind, f"{name}: {error.message}") from None
+                self._recent.put(picture.sha256, pixels, 4 * pixels.width * pixels.height + 1024)
+            picture.pixels = pixels
+            picture.width, picture.height = pixels.size
+
+    def _decode(self, picture: Picture) -> Image.Image:
+        data = picture.data or b""
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            check_size(image.width, image.height, self._options.max_pixels)
+            image.load()
+            return _upright(_on_white(image), _orientation(image))
+        except RowError:
+            raise
+        except UnidentifiedImageError:
+            raise RowError("not_an_image", _what_else(data)) from None
+        except MemoryError:
+            raise RowError("too_large", "there is not enough memory to decode it") from None
+        except Exception as error:  # Pillow's readers raise many kinds on damaged files
+            raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise RowError("too_large", f"{width}x{height} is over {max_pixels:,} pixels (decode.max_pixels)")
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # unreadable metadata does not spoil good pixels
+        return None
+
+
+def _upright(image: Image.Image, orientation: object) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if isinstance(orientation, int) and orientation in _TURNS else image
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
+        values = np.asarray(image)
+        grey = ((values.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _what_else(data: bytes) -> str:
+    if not data:
+        return "the file is empty"
+    if data[:256].lstrip().startswith(b"<"):
+        return "this is an HTML or XML page, not an image"
+    return "this is not an image in a format that panscan reads"

@@ -1,0 +1,46 @@
+"""Finds the model once, on the driver, so that every actor loads the same files."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from stages.engines.options import ModelOptions
+from stages.errors import UsageError, first_line
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a hub name or an absolute folder
+    commit: str | None = None
+
+
+def model_folder(name: str) -> str | None:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else None
+
+
+def find_checkpoint(model: ModelOptions) -> Checkpoint:
+    if folder := model_folder(model.name):
+        if not Path(folder, "config.json").is_file():
+            raise UsageError(f"model.name: {folder} has no config.json, so it is not a transformers checkpoint")
+        return Checkpoint(folder)
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        config = hf_hub_download(model.name, "config.json", revision=model.revision)
+    except errors.GatedRepoError:
+        raise UsageError(f"model.name: {model.name} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"model.revision: {model.name} has no revision {model.revision}") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UsageError(
+            f"model.name: {model.name} is neither a folder nor a model on the hub: check the name, "
+            "and set HF_TOKEN if it is private"
+        ) from None
+    except (errors.EntryNotFoundError, OSError) as error:
+        raise UsageError(
+            f"model.name: {model.name} is not a folder, and the hub did not give it: check the name, HF_TOKEN "
+            f"and the connection ({first_line(error.__cause__ or error)})"
+        ) from None
+    return Checkpoint(model.name, Path(config).parent.name)  # the cache keeps it as snapshots/<commit>/config.json

@@ -1,0 +1,41 @@
+"""The settings that engines take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from stages.options import Options
+
+
+class ModelOptions(Options):
+    name: str = Field(min_length=1)
+    revision: str | None = None
+    engine: Literal["transformers"] = "transformers"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    processor: dict[str, Any] = Field(default_factory=dict)
+
+
+class GenerationOptions(Options):
+    max_new_tokens: int = Field(256, ge=1)
+    temperature: float = Field(0, ge=0)
+    top_k: int = Field(0, ge=0)  # 0: off
+    top_p: float = Field(1, gt=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)  # None: the checkpoint's, as in `generate`
+    seed: int = 0
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else () if stop is None else stop
+
+
+class EngineOptions(Options):
+    """How much an engine may use. None of it changes a result. None means: by the device."""
+
+    max_batch: int | None = Field(None, ge=1)
+    kv_cache_gb: float | None = Field(None, gt=0)
+    engine_threads: int | None = Field(None, ge=1)
+
+    def batch_limit(self, gpu: bool) -> int:
+        return self.max_batch or (256 if gpu else 64)

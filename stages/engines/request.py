@@ -1,0 +1,43 @@
+"""What crosses from the CPU actors to the engine: token ids and compact, model-ready pixels."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from stages.engines.options import GenerationOptions
+
+Array = NDArray[Any]
+
+
+class Layout(enum.Enum):
+    """How a processor arranges `pixel_values`."""
+
+    TILES = enum.auto()  # [tiles, 3, height, width]
+    NESTED_TILES = enum.auto()  # [rows, tiles, 3, height, width]
+    PATCHES = enum.auto()  # [patches, 3 * values], with `image_grid_thw`
+    OPAQUE = enum.auto()  # anything else: the processor's output is passed on whole
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The smallest piece of an image that the vision tower encodes by itself."""
+
+    key: bytes  # a hash of its content
+    pixels: Array  # [1, 3, height, width] or [patches, 3 * values]
+    tokens: int
+    grid: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    token_ids: list[int]
+    options: GenerationOptions
+    layout: Layout = Layout.TILES
+    tiles: list[Tile] = field(default_factory=list)
+    levels: Array | None = None  # [3, 256]: what the model is given for each uint8 level of each channel
+    token_inputs: dict[str, Array] = field(default_factory=dict)  # [tokens] each, such as `token_type_ids`
+    opaque_inputs: dict[str, Array] = field(default_factory=dict)
+    reply_start: str = ""

@@ -1,0 +1,38 @@
+"""When a reply ends, and what its text is."""
+
+from collections.abc import Callable
+
+from stages.engines.request import Request
+from stages.record import FinishReason, Reply
+
+# Tokens decoded ahead of those that matter. A tokenizer may drop the space that starts a text, or split a character.
+_CONTEXT = 6
+
+
+class Stopping:
+    def __init__(self, stop_tokens: set[int], decode: Callable[[list[int]], str]) -> None:
+        self._stop_tokens = stop_tokens
+        self._decode = decode
+
+    def reason(self, request: Request, tokens: list[int]) -> FinishReason | None:
+        """Why the reply ends with its latest token, if it does."""
+        if tokens[-1] in self._stop_tokens:
+            return "stop"
+        if stops := request.options.stop:
+            longest = max(len(stop.encode()) for stop in stops)  # a token holds one byte or more
+            tail = self._text(request, tokens, max(0, len(tokens) - longest - _CONTEXT))
+            if any(stop in tail for stop in stops):
+                return "stop"
+        return "length" if len(tokens) >= request.options.max_new_tokens else None
+
+    def reply(self, request: Request, tokens: list[int], reason: FinishReason) -> Reply:
+        text = self._text(request, tokens[:-1] if tokens[-1] in self._stop_tokens else tokens, 0)
+        end = min((text.index(stop) for stop in request.options.stop if stop in text), default=len(text))
+        return Reply((request.reply_start + text[:end]).strip(), reason, request.token_ids, tokens)
+
+    def _text(self, request: Request, tokens: list[int], start: int) -> str:
+        if start:
+            return self._decode(tokens[start:])
+        context = request.token_ids[-_CONTEXT:]
+        before, whole = self._decode(context), self._decode(context + tokens)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens)

@@ -1,0 +1,18 @@
+"""Builds the stages that need the checkpoint's processor, and no weights."""
+
+from stages.engines.checkpoint import Checkpoint
+from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.transformers.loading import load_config, load_processor
+from stages.engines.transformers.preprocess import Preprocess
+from stages.engines.transformers.template import ChatTemplate
+from stages.meter import Meter
+from stages.render import Render
+
+
+def cpu_half(
+    checkpoint: Checkpoint, model: ModelOptions, generation: GenerationOptions, meter: Meter
+) -> tuple[Render, Preprocess]:
+    config = load_config(checkpoint)
+    processor = load_processor(checkpoint)
+    template = ChatTemplate(processor)
+    return Render(template), Preprocess(processor, config, template.marker, model, generation, meter)

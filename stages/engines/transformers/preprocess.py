@@ -1,0 +1,182 @@
+"""The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
+
+import difflib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.request import Array, Layout, Request, Tile
+from stages.engines.transformers import tiles
+from stages.errors import RowError, UsageError, first_line
+from stages.lru import MIB, Lru
+from stages.meter import Meter
+from stages.pan_and_scan import announce_crops
+from stages.record import Box, Picture, Record
+
+_CACHE_BYTES = 256 * MIB
+_UNSCALED = {"do_rescale": False, "do_normalize": False}
+_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
+
+
+@dataclass(frozen=True)
+class _View:
+    """An image, or one crop of it."""
+
+    picture: Picture
+    box: Box | None = None
+
+    def pixels(self) -> Image.Image:
+        assert self.picture.pixels is not None
+        return self.picture.pixels.crop(self.box) if self.box else self.picture.pixels
+
+
+class Preprocess:
+    name = "preprocess"
+
+    def __init__(
+        self, processor: Any, config: Any, marker: str, model: ModelOptions, generation: GenerationOptions, meter: Meter
+    ) -> None:
+        self._processor = processor
+        self._marker = marker
+        self._arguments = _checked(model.processor, processor)
+        self._generation = generation
+        self._meter = meter
+        self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.image_token_id: int | None = getattr(config, "image_token_id", None)
+        self._recent: Lru[tuple[str, Box | None], tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
+        self._layout = Layout.OPAQUE
+        self._levels: Array | None = None
+        self._choose_transport()
+
+    def __call__(self, record: Record) -> None:
+        prompt = announce_crops(record.prompt, self._marker, [len(picture.crops) for picture in record.images])
+        views = [_View(picture, box) for picture in record.images for box in (None, *picture.crops)]
+        try:
+            request = self._request(prompt, views)
+        except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
+            raise RowError(
+                "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
+            ) from None
+        self._check(request)
+        room = self.context - len(request.token_ids) if self.context else self._generation.max_new_tokens
+        options = self._generation.model_copy(update={"max_new_tokens": min(room, self._generation.max_new_tokens)})
+        record.request = replace(request, id=record.id, options=options, reply_start=record.reply_start)
+
+    def _check(self, request: Request) -> None:
+        length = len(request.token_ids)
+        if not length:
+            raise RowError("empty_prompt", "the prompt has no tokens")
+        if self.context and length >= self.context:
+            raise RowError("too_long", f"the prompt has {length:,} tokens, and the model's context {self.context:,}")
+        found, wanted = request.token_ids.count(self.image_token_id or -1), sum(tile.tokens for tile in request.tiles)
+        if request.layout is not Layout.OPAQUE and found != wanted:
+            raise RowError(
+                "image_tokens",
+                f"the prompt has {found} image tokens for {wanted} image features: "
+                "most likely its text holds an image token of its own",
+            )
+
+    def _request(self, prompt: str, views: list[_View]) -> Request:
+        tokenizer = self._processor.tokenizer
+        # The rule of `apply_chat_template(tokenize=True)`: the tokenizer adds its tokens unless the template did.
+        has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
+        arguments = self._arguments | {"return_tensors": "pt"} | ({"add_special_tokens": False} if has_bos else {})
+        if self._layout is Layout.OPAQUE or not views:
+            found: list[Tile] = []
+            images = [[view.pixels() for view in views]] if views else None
+            outputs = self._processor(text=prompt, images=images, **arguments)
+        else:
+            found, outputs = self._process_by_view(prompt, views, arguments)
+        token_ids = outputs.pop("input_ids")[0].tolist()
+        outputs.pop("attention_mask", None)
+        token_inputs = {name: outputs.pop(name)[0].numpy() for name in _TOKEN_INPUTS if name in outputs}
+        rest = {name: np.asarray(value) for name, value in outputs.items()}
+        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest)
+
+    def _process_by_view(self, prompt: str, views: list[_View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
+        """Calls the processor, with its image step run on one view at a time so that a repeated view costs nothing."""
+        found: list[Tile] = []
+
+        def process_images(_images: Any, **image_arguments: Any) -> tuple[dict[str, Any], list[str]]:
+            prepared = [self._prepare(view, image_arguments) for view in views]
+            found.extend(tile for view_tiles, _ in prepared for tile in view_tiles)
+            return {}, [placeholder for _, placeholder in prepared]
+
+        self._processor._process_images = process_images
+        try:  # outside its image step, the processor only counts the images
+            return found, self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
+        finally:
+            del self._processor._process_images
+
+    def _prepare(self, view: _View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
+        key = view.picture.sha256, view.box
+        if known := self._recent.get(key):
+            self._meter.count("preprocessing_saved")
+            return known
+        as_bytes = self._levels is not None
+        outputs, (placeholder,) = self._image_step(view.pixels(), arguments | (_UNSCALED if as_bytes else {}))
+        tokens = placeholder.count(self._processor.tokenizer.convert_ids_to_tokens(self.image_token_id))
+        found = tiles.split(outputs, self._layout, tokens, as_bytes)
+        self._recent.put(key, (found, placeholder), sum(tile.pixels.nbytes for tile in found))
+        return found, placeholder
+
+    def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
+        return type(self._processor)._process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
+
+    def _choose_transport(self) -> None:
+        """Picks the most compact form that gives back, bit for bit, the untouched processor's output on two images."""
+        noise = np.random.default_rng(0)
+        shapes = [(97, 301, 3), (530, 131, 3)]
+        images = [Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
+        views = [_View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
+        prompt = f"{self._marker} and {self._marker}"
+        try:
+            self._request(self._marker, views[:1])
+        except Exception as error:
+            raise UsageError(f"model.processor: the processor fails on a plain image: {first_line(error)}") from error
+        try:
+            whole = self._request(prompt, views)
+        except ValueError:  # a model for one image a row
+            return
+        layout = tiles.layout_of(whole.opaque_inputs)
+        if layout is Layout.OPAQUE or self.image_token_id is None:
+            return
+        for levels in (self._find_levels, lambda: None):
+            try:
+                self._layout, self._levels = layout, levels()
+                if _same(self._request(prompt, views), whole, self.image_token_id):
+                    return
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+                continue  # a processor that is built otherwise
+            finally:
+                self._recent.clear()
+        self._layout, self._levels = Layout.OPAQUE, None
+
+    def _find_levels(self) -> Array:
+        images = self._processor.image_processor
+        names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+        settings = [self._arguments.get(name, getattr(images, name)) for name in names]
+        ramp = torch.arange(256, dtype=torch.uint8).repeat(1, 3, 1, 1)  # [1, 3, 1, 256]
+        hashable = [tuple(value) if isinstance(value, list) else value for value in settings]
+        return images.rescale_and_normalize(ramp, *hashable).float().view(3, 256).numpy()
+
+
+def _same(ours: Request, whole: Request, image_token_id: int) -> bool:
+    mine, theirs = (tiles.model_inputs(request, torch.device("cpu")) for request in (ours, whole))
+    unpadded = bool(theirs.pop("pixel_attention_mask", torch.ones(1)).all())
+    counted = sum(tile.tokens for tile in ours.tiles) == ours.token_ids.count(image_token_id)
+    return unpadded and counted and mine.keys() == theirs.keys() and all(torch.equal(mine[k], theirs[k]) for k in mine)
+
+
+def _checked(arguments: dict[str, Any], processor: Any) -> dict[str, Any]:
+    """The processor itself would only log an argument that it does not know."""
+    known = set(getattr(processor.image_processor.valid_kwargs, "__annotations__", ())) - {"return_tensors", "device"}
+    for name in arguments.keys() - known:
+        nearest = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(known))}"
+        raise UsageError(f"model.processor: this model's image processor has no setting {name}; {hint}")
+    return arguments

@@ -1,0 +1,126 @@
+"""Runs the model's own `forward` over the KV cache: packed prefills, and decode steps."""
+
+import inspect
+import math
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.engines.request import Tile
+from stages.engines.transformers import attention
+from stages.engines.transformers.attention import Band, Segment, UnsupportedError
+from stages.engines.transformers.features import Vision
+from stages.engines.transformers.scheduler import Move
+from stages.engines.transformers.sequence import Sequence
+from stages.engines.transformers.tiles import to_device
+from stages.errors import UsageError
+from stages.lru import GIB
+from stages.meter import Meter
+
+_CPU_CACHE_GB = 2
+_GPU_MEMORY_SHARE = 0.7  # of what the weights leave; the rest is for activations
+
+
+class Runner:
+    def __init__(self, model: Any, cache_gb: float | None, meter: Meter) -> None:
+        self.model = model
+        self.device: torch.device = model.device
+        self.vision = Vision(model, meter)
+        self._takes = set(inspect.signature(model.forward).parameters)
+        self._axes = self.positions([0], {}, []).shape[:-2]  # () for plain positions
+        self.cache = self._allocate(cache_gb)  # [layers, 2, capacity, kv heads, dim]
+
+    @property
+    def capacity(self) -> int:
+        return self.cache.shape[2]
+
+    def move(self, moves: list[Move]) -> None:
+        for source, target, length in moves:
+            stored = self.cache[:, :, source : source + length]
+            self.cache[:, :, target : target + length] = stored.clone() if abs(source - target) < length else stored
+
+    def wipe(self, sequence: Sequence, width: int) -> None:
+        """Clears a slot. Masked entries are still multiplied, so one that is not finite would spoil later rows."""
+        self.cache[:, :, sequence.slot * width : (sequence.slot + 1) * width] = 0
+
+    def prefill(self, sequences: list[Sequence], width: int) -> Tensor:
+        """Stores what each slot lacks of its prompt. Returns the last positions' logits, [sequences, vocabulary]."""
+        lengths = [sequence.prompt_length - sequence.stored for sequence in sequences]
+        segments = [
+            Segment(end - length, length, sequence.slot * width, sequence.stored)
+            for sequence, length, end in zip(sequences, lengths, accumulate(lengths), strict=True)
+        ]
+        positions = [self.positions(s.request.token_ids, s.request.token_inputs, s.request.tiles) for s in sequences]
+        inputs: dict[str, Any] = {
+            "input_ids": self._pack([s.request.token_ids[s.stored :] for s in sequences]),
+            "position_ids": self._pack([p[..., s.stored :] for p, s in zip(positions, sequences, strict=True)]),
+            "logits_to_keep": self._pack([[segment.offset + segment.length - 1] for segment in segments])[0],
+        }
+        for name in {name for sequence in sequences for name in sequence.request.token_inputs} & self._takes:
+            blank = np.zeros(max(sequence.prompt_length for sequence in sequences), np.int64)
+            rows = [s.request.token_inputs.get(name, blank)[s.stored : s.prompt_length] for s in sequences]
+            inputs[name] = self._pack(rows)
+        if wanted := [tile for sequence in sequences for tile in sequence.request.tiles]:
+            inputs["mm_encoder_outputs"] = self.vision.encoder_outputs(wanted, sequences[0].request)
+        targets = self._pack([np.arange(s.base + s.past, s.base + s.past + s.length) for s in segments])[0]
+        logits = self._forward(attention.Prefill(self.cache, segments, targets), **inputs)[0]
+        for sequence, position in zip(sequences, positions, strict=True):
+            sequence.stored = sequence.prompt_length
+            sequence.position = tuple(position[..., -1].flatten().tolist())
+        return logits
+
+    def decode(self, sequences: list[Sequence], width: int) -> Tensor:
+        """Feeds the sequences, which fill the first slots, their latest tokens. Returns [sequences, vocabulary]."""
+        rows = [(s.tokens[-1], s.stored, *(axis + 1 for axis in s.position)) for s in sequences]
+        state = to_device(np.array(rows).T.copy(), self.device)
+        logits = self.step(state, width, [Band(0, len(rows), max(sequence.stored for sequence in sequences) + 1)])
+        for sequence, row in zip(sequences, rows, strict=True):
+            sequence.stored += 1
+            sequence.position = row[2:]
+        return logits
+
+    def step(self, state: Tensor, width: int, bands: list[Band]) -> Tensor:
+        """One decode step. `state` is [2 + position axes, rows]: tokens, stored lengths, positions."""
+        step = attention.Decode(self.cache, width, state[1], bands)
+        return self._forward(step, input_ids=state[0, :, None], position_ids=state[2:].view(*self._axes, -1, 1))[:, 0]
+
+    def positions(self, token_ids: list[int], token_inputs: dict[str, Any], tiles: list[Tile]) -> Any:
+        """A prompt's positions as `generate` would find them: [1, tokens], or [axes, 1, tokens]."""
+        ids = torch.tensor([token_ids])
+        inputs = {name: torch.tensor(values)[None] for name, values in token_inputs.items()}
+        if grids := [tile.grid for tile in tiles if tile.grid]:
+            inputs["image_grid_thw"] = torch.tensor(grids)
+        inputs["attention_mask"] = torch.ones_like(ids)
+        return self.model._prepare_position_ids_for_generation(ids, inputs).cpu().numpy()
+
+    def _forward(self, step: attention.Step, **inputs: Any) -> Tensor:
+        # Without a mask, transformers looks through the positions for packed rows, and waits for the device to do so.
+        unpadded = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        with attention.during(step):
+            return self.model(**inputs, attention_mask=unpadded, use_cache=False).logits
+
+    def _pack(self, rows: list[Any]) -> Tensor:
+        return to_device(np.atleast_2d(np.concatenate(rows, axis=-1)), self.device)
+
+    def _allocate(self, cache_gb: float | None) -> Tensor:
+        survey = attention.Survey()
+        self._forward(survey, input_ids=self._pack([[0]]), position_ids=self._pack([self.positions([0], {}, [])]))
+        layers = self.model.config.get_text_config().num_hidden_layers
+        if survey.layers != list(range(layers)) or len(survey.shapes) != 1:
+            raise UnsupportedError("its layers do not all keep keys and values of one shape")
+        ((heads, dim),) = survey.shapes
+        dtype = self.model.dtype
+        on_gpu = self.device.type == "cuda"
+        if cache_gb is None:
+            cache_gb = _GPU_MEMORY_SHARE * torch.cuda.mem_get_info(self.device)[0] / GIB if on_gpu else _CPU_CACHE_GB
+        shape = layers, 2, max(1, int(cache_gb * GIB) // (layers * 2 * heads * dim * dtype.itemsize)), heads, dim
+        try:
+            if on_gpu:
+                return torch.zeros(shape, dtype=dtype, device=self.device)
+            # numpy's zeros take up memory only as they are written to.
+            return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise UsageError(f"resources.kv_cache_gb: {cache_gb:g} GB do not fit beside the model") from None

@@ -1,0 +1,67 @@
+"""Takes a processor's pixels apart into tiles, and puts tiles together as a model's inputs."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stages.engines.request import Array, Layout, Request, Tile
+
+# Outputs that only serve the processor, to write an image's placeholder text.
+_BOOKKEEPING = {"num_crops", "num_patches", "rows", "cols"}
+
+
+def layout_of(outputs: Mapping[str, Any]) -> Layout:
+    names = outputs.keys() - _BOOKKEEPING
+    dimensions = getattr(outputs.get("pixel_values"), "ndim", 0)
+    if names == {"pixel_values"} and dimensions == 4:
+        return Layout.TILES
+    if names <= {"pixel_values", "pixel_attention_mask"} and dimensions == 5:
+        return Layout.NESTED_TILES
+    if names == {"pixel_values", "image_grid_thw"} and dimensions == 2:
+        return Layout.PATCHES
+    return Layout.OPAQUE
+
+
+def split(outputs: Mapping[str, Any], layout: Layout, tokens: int, as_bytes: bool) -> list[Tile]:
+    """The tiles of one image, which has `tokens` image tokens in all."""
+    pixels = outputs["pixel_values"].to(torch.uint8 if as_bytes else torch.float32).contiguous().numpy()
+    if layout is Layout.PATCHES:
+        return [_tile(pixels, tokens, tuple(outputs["image_grid_thw"][0].tolist()))]
+    pixels = pixels.reshape(-1, 1, *pixels.shape[-3:])
+    return [_tile(tile, tokens // len(pixels), ()) for tile in pixels]
+
+
+def _tile(pixels: Array, tokens: int, grid: tuple[int, ...]) -> Tile:
+    digest = hashlib.sha256(repr((pixels.shape, grid)).encode())
+    digest.update(pixels.data)
+    return Tile(digest.digest(), pixels, tokens, grid)
+
+
+def join(tiles: list[Tile], like: Request, device: torch.device) -> dict[str, torch.Tensor]:
+    """The image inputs that the processor would have given for these tiles, in float32."""
+    pixels = to_device(np.concatenate([tile.pixels for tile in tiles]), device)
+    if like.levels is not None:
+        levels = to_device(like.levels.copy(), device)  # [3, 256]
+        channels = pixels.view(len(pixels), 3, -1).int()  # [tiles or patches, 3, values]
+        channels += torch.arange(0, 768, 256, dtype=torch.int32, device=device)[:, None]
+        pixels = levels.flatten().index_select(0, channels.flatten()).view(pixels.shape)
+    if like.layout is Layout.PATCHES:
+        return {"pixel_values": pixels, "image_grid_thw": torch.tensor([tile.grid for tile in tiles], device=device)}
+    return {"pixel_values": pixels[None] if like.layout is Layout.NESTED_TILES else pixels}
+
+
+def model_inputs(request: Request, device: torch.device) -> dict[str, torch.Tensor]:
+    """All that the processor would have given for this row alone, but the attention mask."""
+    per_token = {"input_ids": np.array(request.token_ids), **request.token_inputs}
+    arrays = {name: values[None] for name, values in per_token.items()} | request.opaque_inputs
+    images = join(request.tiles, request, device) if request.tiles else {}
+    return {name: torch.tensor(values, device=device) for name, values in arrays.items()} | images
+
+
+def to_device(values: Array, device: torch.device) -> torch.Tensor:
+    """A copy from pinned memory, for which the host does not wait."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

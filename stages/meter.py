@@ -1,0 +1,55 @@
+"""What stages have to tell the user: times, counts and notices. They travel to the driver with the rows."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Readings:
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, other: "Readings") -> None:
+        for name, seconds in other.seconds.items():
+            self.seconds[name] += seconds
+        for name, count in other.counts.items():
+            self.counts[name] += count
+        self.notices += [notice for notice in other.notices if notice not in self.notices]
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._readings = Readings()
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._readings.counts[name] += amount
+
+    def spend(self, name: str, seconds: float) -> None:
+        with self._lock:
+            self._readings.seconds[name] += seconds
+
+    @contextmanager
+    def time(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spend(name, time.perf_counter() - start)
+
+    def notice(self, text: str) -> None:
+        with self._lock:
+            if text not in self._readings.notices:
+                self._readings.notices.append(text)
+
+    def take(self) -> Readings:
+        """All that was noted since the last call."""
+        with self._lock:
+            readings, self._readings = self._readings, Readings()
+        return readings

@@ -1,0 +1,74 @@
+"""One row on its way through the stages, each of which fills in its own fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from stages.conversation import Message
+from stages.errors import RowError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from stages.engines.request import Request
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+FinishReason = Literal["stop", "length", "repetition"]
+
+
+@dataclass
+class Picture:
+    address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
+    data: bytes | None = None  # encoded
+    sha256: str = ""
+    width: int = 0
+    height: int = 0
+    crops: list[Box] = field(default_factory=list)
+    pixels: Image.Image | None = None  # never leaves the process that decoded it
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: FinishReason
+    prompt_token_ids: list[int]
+    completion_token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    kind: str
+    message: str
+    retryable: bool
+
+
+@dataclass
+class Record:
+    id: str
+    input: str = "{}"  # the row's other columns, as JSON
+    messages: list[Message] = field(default_factory=list)
+    raw: bool = False  # the one message is a whole prompt, for no chat template
+    images: list[Picture] = field(default_factory=list)
+    prompt: str = ""
+    reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
+    request: Request | None = None
+    reply: Reply | None = None
+    failure: Failure | None = None
+
+    def fail(self, stage: str, error: RowError) -> None:
+        self.failure = Failure(stage, error.kind, error.message, error.retryable)
+        self.images, self.request = [], None
+
+
+class Stage(Protocol):
+    name: str
+
+    def __call__(self, record: Record) -> None: ...
+
+
+class AsyncStage(Protocol):
+    name: str
+
+    async def __call__(self, record: Record) -> None: ...
