@@ -1,6 +1,7 @@
 """Runs stages in Ray Data's actors. Here alone a `RowError` becomes a failed row; any other error stops the job."""
 
 import asyncio
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,10 +63,14 @@ class _Actor(Generic[T]):
     def _load(self) -> T | UsageError:
         with self._lock:
             if self._built is None:
+                gc.disable()  # importing torch makes millions of lasting objects, which need no scanning, now or later
                 try:
                     self._built = self._build(self._meter)
                 except UsageError as error:
                     self._built = error
+                finally:
+                    gc.freeze()
+                    gc.enable()
             return self._built
 
     def _process(self, built: T, records: list[Record]) -> None:

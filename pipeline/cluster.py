@@ -1,13 +1,11 @@
 """Connects to the cluster that the job was sent to, or starts an embedded one that keeps to itself."""
 
-import logging
 import os
 import secrets
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +25,26 @@ _TOKEN = secrets.token_hex(32)  # one for the process, since Ray keeps the first
 
 
 @contextmanager
-def connected(log: Path) -> Iterator[list[Node]]:
-    """Yields the cluster's nodes. Ray's own messages go to `log`."""
+def connected() -> Iterator[list[Node]]:
+    """Yields the cluster's nodes."""
     address = os.environ.get("RAY_ADDRESS", "")
     embedded = address in ("", "local")
     with ExitStack() as stack:
         stack.enter_context(_environment(_QUIET | (_LOOPBACK if embedded else {})))
-        import ray.data
+        import ray
 
-        stack.enter_context(_logging_to(log))
         if not ray.is_initialized():
-            stack.enter_context(_embedded(log) if embedded else _attached(address, log))
+            stack.enter_context(_embedded() if embedded else _attached(address))
         alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield [Node(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive]
 
 
 @contextmanager
-def _attached(address: str, log: Path) -> Iterator[None]:
+def _attached(address: str) -> Iterator[None]:
     import ray
 
     try:
-        _init(log, address=address)
+        ray.init(address=address, log_to_driver=False)
     except Exception as error:  # Ray has several kinds for this
         raise UsageError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}") from None
     try:
@@ -57,7 +54,7 @@ def _attached(address: str, log: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(log: Path) -> Iterator[None]:
+def _embedded() -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._private.utils import get_num_cpus
@@ -75,11 +72,11 @@ def _embedded(log: Path) -> Iterator[None]:
         with _environment({"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}):
             try:
                 with _environment({"HOME": home}):
-                    _init(
-                        log,
+                    ray.init(
                         address="local",
                         num_cpus=max(2, cpus),  # one is kept for reading
                         include_dashboard=False,
+                        log_to_driver=False,
                         object_store_memory=int(store),
                         runtime_env={"env_vars": {"HOME": real_home}},
                         job_config=_our_code_first(),
@@ -122,13 +119,6 @@ def _our_code_first() -> Any:
     return OurCodeFirst()
 
 
-def _init(log: Path, **settings: Any) -> None:
-    import ray
-
-    with log.open("a") as file, redirect_stdout(file):
-        ray.init(configure_logging=False, log_to_driver=False, **settings)
-
-
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
@@ -141,21 +131,3 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def _logging_to(log: Path) -> Iterator[None]:
-    handler = logging.FileHandler(log)
-    handler.setLevel(logging.INFO)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    before = {logger: logger.handlers for logger in map(logging.getLogger, ("ray", "ray.data"))}
-    for logger in before:
-        logger.handlers = [handler]
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logging.getLogger("ray").warning("%s", message)
-            yield
-    finally:
-        for logger, handlers in before.items():
-            logger.handlers = handlers
-        handler.close()

@@ -27,7 +27,7 @@ def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) ->
             raise UsageError(f"expected key=value, and got {argument!r}; put quotes around a value with spaces")
         _assign(settings, match[1], _value(match[1], match[2]))
     # An absent section is an empty one, so that the message names the very key that is missing.
-    empty = {name: {} for name, field in Config.model_fields.items() if _section(field)}
+    empty: dict[str, Any] = {name: {} for name, field in Config.model_fields.items() if _section(field)}
     try:
         return Config.model_validate(empty | (defaults or {}) | {k: v for k, v in settings.items() if v is not None})
     except ValidationError as error:

@@ -1,6 +1,5 @@
 """One bar on a terminal, and plain lines in a log."""
 
-import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +10,7 @@ from rich.progress import Progress as Bar
 
 from pipeline.resources import Plan
 from pipeline.sink import Tally
-from pipeline.terminal import say
+from pipeline.terminal import printable, progress_stream, say
 
 _LINE_SECONDS = 10
 
@@ -25,41 +24,49 @@ class Progress:
             SpinnerColumn(),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True, soft_wrap=True),
+            console=Console(file=progress_stream(), soft_wrap=True),
+            redirect_stdout=False,
+            redirect_stderr=False,
             transient=True,
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("starting Ray", total=todo)
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = progress_stream().isatty()
         self._start = self._last_line = time.monotonic()
         self._notices_shown = 0
 
     def __enter__(self) -> "Progress":
-        if self._on_terminal and self._todo:
+        if self._on_terminal:
             self._bar.start()
-        self.update()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar.live.is_started:
+        if self._on_terminal:
             self._bar.stop()
 
     def begin(self, model: str, plan: Plan, log: Path) -> None:
         engines = f"{plan.engine.actors} GPU actor(s)" if plan.gpus_per_engine else "the CPU"
         earlier = f" ({self._skipped:,} done before)" if self._skipped else ""
-        say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
+        self._say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
         self._start = self._last_line = time.monotonic()
+        self.update()
 
     def update(self) -> None:
         notices = self._tally.readings.notices
         for notice in notices[self._notices_shown :]:
-            say(f"Note: {notice}")
+            self._say(f"Note: {notice}")
         self._notices_shown = len(notices)
         if self._on_terminal:
             self._bar.update(self._task, completed=self._tally.done + self._tally.failed, description=self._line())
         elif time.monotonic() - self._last_line >= _LINE_SECONDS:
             self._last_line = time.monotonic()
             say(self._line())
+
+    def _say(self, text: str) -> None:
+        if self._on_terminal:  # above the bar
+            self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
+        else:
+            say(text)
 
     def _line(self) -> str:
         ended, elapsed = self._tally.done + self._tally.failed, time.monotonic() - self._start

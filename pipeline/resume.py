@@ -63,9 +63,9 @@ def audit(survey: Survey, output: Output) -> Audit:
     done = failed = missing = doubled = listed = 0
     for shard in survey.shards:
         results, failures = occurrences(shard.keys, data), occurrences(shard.keys, errors)
-        done += np.count_nonzero(results)
-        failed += np.count_nonzero(failures)
-        missing += np.count_nonzero(results + failures == 0)
-        doubled += np.count_nonzero(results + failures > 1)
+        done += int(np.count_nonzero(results))
+        failed += int(np.count_nonzero(failures))
+        missing += int(np.count_nonzero(results + failures == 0))
+        doubled += int(np.count_nonzero(results + failures > 1))
         listed += int(results.sum())
-    return Audit(int(done), int(failed), int(missing), int(doubled), len(data) - listed)
+    return Audit(done, failed, missing, doubled, len(data) - listed)

@@ -21,6 +21,7 @@ from pipeline.result import RunFailedError, RunResult
 from pipeline.sink import Sink, Tally
 from pipeline.summary import summary
 from pipeline.survey import survey_input
+from pipeline.terminal import chatter_to, say
 from stages.address import redact
 from stages.engines.checkpoint import find_checkpoint
 from stages.errors import UsageError
@@ -58,8 +59,8 @@ class Run:
         todo = sum(len(part.keys) for part in work)
         self._skipped = self._survey.rows - todo
         try:
-            with Progress(todo, self._skipped, self._tally) as progress:
-                if work:
+            if work:
+                with chatter_to(self._log), Progress(todo, self._skipped, self._tally) as progress:
                     self._process(work, todo, progress)
             self._begin()
             return self._finish()
@@ -75,7 +76,7 @@ class Run:
     def _process(self, work: list[Work], todo: int, progress: Progress) -> None:
         failed_before = resume.stored_keys(self._output, "errors") if self._earlier else keys_of([])
         only_retries = all(occurrences(part.keys, failed_before).all() for part in work)
-        with cluster.connected(self._log) as nodes:
+        with cluster.connected() as nodes:
             from pipeline import graph  # imports Ray, which must come after the cluster's settings
 
             plan = plan_resources(self._config.resources, nodes, todo)
@@ -103,7 +104,7 @@ class Run:
                 "stored twice; did the input change, or another run write there, during this one?"
             )
         if audit.unlisted:
-            self._tally.readings.notices.append(f"{audit.unlisted:,} earlier result(s), not in this input, were kept.")
+            say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
         self._save("finished")
         result = RunResult(
             output=str(self._output),

@@ -1,0 +1,33 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from pipeline import cluster
+from tests import servers
+
+os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives a family's small checkpoint, built once. Any other name is a real model's."""
+    from tests.families import BUILDERS
+
+    return cache(lambda name: BUILDERS[name](tmp_path_factory.mktemp(name)) if name in BUILDERS else name)
+
+
+@pytest.fixture
+def server():
+    with servers.serving() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """One embedded cluster for a module's runs."""
+    with cluster.connected() as nodes:
+        yield nodes

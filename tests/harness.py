@@ -1,0 +1,76 @@
+"""A job's real stages, run in this process."""
+
+import asyncio
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pipeline import Config
+from pipeline.actors import apply, apply_at_once
+from pipeline.block import Block
+from pipeline.job import Job
+from pipeline.resources import Node, plan_resources
+from stages.compose import Compose
+from stages.engines.checkpoint import find_checkpoint
+from stages.errors import RowError
+from stages.meter import Meter
+from stages.record import Record
+
+
+def make_config(model="unused", path="unused", output="unused", **sections):
+    base = {"input": {"path": path}, "model": {"name": model}, "output": {"path": str(output)}}
+    if not isinstance(path, str | list):
+        base["input"]["path"] = str(path)
+    for name, section in sections.items():
+        name = name.removesuffix("_")
+        base[name] = base.get(name, {}) | section if isinstance(section, dict) else section
+    return Config.model_validate(base)
+
+
+def composed(columns, row_id="row", root="/data", config=None, **sections):
+    config = config or make_config(**sections)
+    record = Record(row_id)
+    try:
+        Compose(config.input, config.prompt)(record, columns, root)
+    except RowError as error:
+        record.fail("render", error)
+    return record
+
+
+def fetched(records, fetch):
+    async def run():
+        try:
+            await apply_at_once(fetch, records)
+        finally:
+            await fetch.close()
+
+    asyncio.run(run())
+    return records
+
+
+class Harness:
+    def __init__(self, model, **sections):
+        self.config = make_config(model, **sections)
+        self.job = Job(self.config, find_checkpoint(self.config.model))
+        self.meter = Meter()
+        self.stages = self.job.cpu_stages(self.meter)
+
+    def record(self, columns, row_id="row", **generation):
+        """The row as the engine's actor receives it."""
+        (record,) = fetched([composed(columns, row_id, config=self.config)], self.job.fetch(self.meter))
+        apply(self.stages, record, self.meter)
+        if generation:
+            record.request = replace(record.request, options=record.request.options.model_copy(update=generation))
+        return Block.from_arrow(Block([record]).to_arrow()).records[0]
+
+    @contextmanager
+    def engine(self):
+        engine = self.job.engine(plan_resources(self.config.resources, [Node(2)], 1), self.meter)
+        try:
+            yield engine
+        finally:
+            engine.close()
+
+    def answer(self, records):
+        with self.engine() as engine:
+            asyncio.run(apply_at_once(engine, records))
+        return records

@@ -1,0 +1,44 @@
+"""What transformers itself gives for a chat, with none of our code."""
+
+import copy
+from functools import cache
+
+import torch
+import transformers as tf
+
+
+@cache
+def processor(name):
+    return tf.AutoProcessor.from_pretrained(name)
+
+
+@cache
+def model(name):
+    return tf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def inputs(name, chat, template_arguments=None, **processor_arguments):
+    continued = chat[-1]["role"] == "assistant"
+    return processor(name).apply_chat_template(
+        copy.deepcopy(chat),
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        add_generation_prompt=not continued,
+        continue_final_message=continued,
+        processor_kwargs=processor_arguments,
+        **template_arguments or {},
+    )
+
+
+def prompt_ids(name, chat, **arguments):
+    return inputs(name, chat, **arguments)["input_ids"][0].tolist()
+
+
+def completion(name, prepared, max_new_tokens, **settings):
+    listed = model(name).generation_config.eos_token_id
+    stops = [*(listed if isinstance(listed, list) else [listed]), processor(name).tokenizer.eos_token_id]
+    ids = model(name).generate(
+        **prepared, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, eos_token_id=stops, **settings
+    )
+    return ids[0, prepared["input_ids"].shape[1] :].tolist()
