@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.sink import Sink
-from stages.errors import UsageError
 
 _POLL_SECONDS = 0.2
 _LAST_COMMIT_SECONDS = 15
@@ -23,7 +22,7 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
                 if (bundle := arrivals.get(timeout=_POLL_SECONDS)) is None:
                     break
                 if isinstance(bundle, BaseException):
-                    raise _plain(bundle)
+                    raise bundle
                 for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
                     if metadata.num_rows:
                         before_block()
@@ -45,13 +44,3 @@ def _iterate(dataset: Any, arrivals: queue.Queue[Any]) -> None:
         arrivals.put(None)
     except BaseException as error:
         arrivals.put(error)
-
-
-def _plain(error: BaseException) -> BaseException:
-    """A user's mistake, out of the errors that Ray wraps it in."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if type(cause) is UsageError:
-            return cause
-        cause = getattr(cause, "cause", None) or cause.__cause__
-    return error

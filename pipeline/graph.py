@@ -39,7 +39,7 @@ def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Datas
         )
 
     source = _Source(job, work, plan.block_rows)
-    readers = ray.data.TaskPoolStrategy(size=plan.readers)
+    readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
     with ray.data.DataContext.current(_context()):
         rows = ray.data.read_datasource(source, override_num_blocks=len(work), num_cpus=READER_CPUS, compute=readers)
         rows = through(rows, FetchActor, job.fetch, plan.fetch)
@@ -78,6 +78,7 @@ def _context() -> ray.data.DataContext:
     context = ray.data.DataContext.get_current().copy()
     context.target_max_block_size = 1  # every block is over this, so none waits to be merged with the next
     context.enable_fallback_to_arrow_object_ext_type = False
+    context.raise_original_map_exception = True
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # a model can take longer than any limit to download

@@ -24,7 +24,7 @@ from pipeline.survey import survey_input
 from pipeline.terminal import chatter_to, say
 from stages.address import redact
 from stages.engines.checkpoint import find_checkpoint
-from stages.errors import UsageError
+from stages.errors import UsageError, first_line
 
 
 def run(config: Config, *, overwrite: bool = False) -> RunResult:
@@ -66,12 +66,13 @@ class Run:
             return self._finish()
         except BaseException as error:
             self._record_stop("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
-            if isinstance(error, UsageError | RunFailedError) or not isinstance(error, Exception):
-                raise
+            cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
+            if isinstance(cause, UsageError | RunFailedError) or not isinstance(error, Exception):
+                raise cause from None
             with self._log.open("a") as log:
                 log.write(redact(traceback.format_exc()))
-            cause = redact(str(error).strip().rpartition("\n")[2]) or type(error).__name__
-            raise RunFailedError(f"{cause} (the details are in {self._log})") from error
+            message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self._log})"
+            raise RunFailedError(message) from error
 
     def _process(self, work: list[Work], todo: int, progress: Progress) -> None:
         failed_before = resume.stored_keys(self._output, "errors") if self._earlier else keys_of([])
