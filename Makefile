@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oldest lint
 
 install: .venv/installed
 
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# The tests that touch transformers, on the oldest release that pyproject.toml accepts.
+test-oldest: install
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest transformers==5.19.0
+	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/test_conformance.py tests/test_chats.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,15 +1,19 @@
 """The `panscan` command."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
+from pipeline.check import check as check_job
 from pipeline.config_file import load_config
+from pipeline.export import formats
+from pipeline.export.destination import Destination
 from pipeline.output import Output
 from pipeline.result import RunFailedError
 from pipeline.run import run as run_job
-from pipeline.show import show_results
+from pipeline.show import show_results, show_row
 from pipeline.terminal import say
 from stages.address import redact
 from stages.errors import UsageError
@@ -46,12 +50,38 @@ def run(
 
 
 @app.command()
+def check(
+    settings: Settings = None,
+    rows: Annotated[int, typer.Option(min=1, help="The size of the sample.")] = 16,
+    prompts: Annotated[int, typer.Option(min=0, help="How many of its prompts to print.")] = 2,
+) -> None:
+    """Try a sample through every stage but the model."""
+    config = load_config(settings or [], defaults={"output": {"path": os.devnull}})
+    raise typer.Exit(0 if check_job(config, rows, prompts) else 1)
+
+
+@app.command()
 def show(
     output: OutputPath,
+    row_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The row to show whole.")] = None,
     limit: Annotated[int, typer.Option(min=0, help="The most results, and failures, to print. 0 prints all.")] = 50,
 ) -> None:
-    """Print the results."""
-    show_results(Output(output), limit)
+    """Print the results, or all about one row."""
+    if row_id is None:
+        show_results(Output(output), limit)
+    else:
+        show_row(Output(output), row_id)
+
+
+@app.command()
+def export(
+    output: OutputPath,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to write.")],
+    kind: Annotated[formats.Format, typer.Option("--format")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+) -> None:
+    """Write the results in another tool's format."""
+    formats.export(Output(output), Destination(destination, overwrite), kind)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Builds a job's stages. Each method is called in the actor that runs its stages, so only those import torch."""
 
+import io
 from dataclasses import dataclass
 
 from pipeline.config import Config
@@ -24,9 +25,16 @@ class Job:
         from stages.engines.transformers.cpu_half import cpu_half
 
         config = self.config
-        render, preprocess = cpu_half(self.checkpoint, config.model, config.generation, meter)
+        render, preprocess = cpu_half(self.checkpoint, config.model, config.prompt, config.generation, meter)
+        preprocess.note_cost_of(config.pan_and_scan)
         shed = Shed(keep_bytes=config.output.images == "embed")
         return [Decode(config.decode), render, PanAndScan(config.pan_and_scan), preprocess, shed]
+
+    def spell(self, cpu_stages: list[Stage], token_ids: list[int]) -> str:
+        """A prompt's text, with each run of image tokens folded."""
+        from stages.engines.transformers.preprocess import Preprocess
+
+        return next(stage for stage in cpu_stages if isinstance(stage, Preprocess)).spell(token_ids)
 
     def engine(self, plan: Plan, meter: Meter) -> AsyncStage:
         from stages.engines.transformers.engine import Engine
@@ -44,6 +52,9 @@ class Shed:
 
     def __call__(self, record: Record) -> None:
         for picture in record.images:
-            picture.pixels = None
             if picture.address and not self.keep_bytes:
                 picture.data = None
+            elif picture.from_document and picture.pixels:  # the page, where the document would stand in every row
+                picture.pixels.save(page := io.BytesIO(), "PNG", compress_level=3)
+                picture.data = page.getvalue()
+            picture.pixels = None

@@ -37,6 +37,10 @@ class Output:
     def __str__(self) -> str:
         return redact_address(self.address)
 
+    def holds(self, address: str) -> bool:
+        """Whether this is one of the output's own files or folders."""
+        return f"{address}/".startswith(tuple(f"{self.address}/{name}/" for name in ("data", "errors", "run.json")))
+
     def check_writable(self) -> None:
         try:
             self.write(".writable", b"")
@@ -107,6 +111,12 @@ class Output:
             raise UsageError(
                 f"{self}/{part} is damaged ({first_line(error)}); delete it, and run the job again"
             ) from None
+
+    def find(self, folder: Folder, row_id: str) -> dict[str, Any] | None:
+        for part in self.parts(folder):
+            if any(row_id in batch["id"].to_pylist() for batch in self.batches(part, ["id"])):
+                return next(row for b in self.batches(part, rows=64) for row in b.to_pylist() if row["id"] == row_id)
+        return None
 
     def rows(self, folder: Folder, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
         heavy = columns is None or "images" in columns

@@ -13,7 +13,7 @@ from pipeline.read import Work
 from pipeline.survey import Survey
 from stages.errors import UsageError
 
-_SECTIONS_THAT_CHANGE_RESULTS = ("model", "prompt", "pan_and_scan", "generation")
+_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi")
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,10 @@ def earlier_run(output: Output, config: Config, overwrite: bool) -> Manifest | N
     then, now = Config.model_validate(manifest.config).model_dump(mode="json"), resolved(config)
     changes = [
         f"{section}.{key} was {json.dumps(then[section][key])} and is now {json.dumps(value)}"
-        for section in _SECTIONS_THAT_CHANGE_RESULTS
+        for section in now
+        if isinstance(now[section], dict)
         for key, value in now[section].items()
-        if then[section][key] != value
+        if f"{section}.{key}".startswith(_CHANGE_RESULTS) and then[section][key] != value
     ]
     if changes:
         raise UsageError(

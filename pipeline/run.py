@@ -67,8 +67,10 @@ class Run:
         except BaseException as error:
             self._record_stop("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
             cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
-            if isinstance(cause, UsageError | RunFailedError) or not isinstance(error, Exception):
-                raise cause from None
+            if isinstance(cause, UsageError):
+                raise UsageError(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
+            if isinstance(error, RunFailedError) or not isinstance(error, Exception):
+                raise
             with self._log.open("a") as log:
                 log.write(redact(traceback.format_exc()))
             message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self._log})"

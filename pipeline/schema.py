@@ -17,6 +17,7 @@ DATA = pa.schema(
         "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)})),
         "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),
         "image_info": pa.list_(pa.struct(_INFO)),
+        "prompt": pa.string(),
         "response": pa.string(),
         "finish_reason": pa.string(),
         "prompt_tokens": pa.int32(),
@@ -61,6 +62,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
             for picture in record.images
         ],
+        "prompt": record.prompt,
         "response": reply.text,
         "finish_reason": reply.finish_reason,
         "prompt_tokens": len(reply.prompt_token_ids),
@@ -85,7 +87,8 @@ def error_row(record: Record) -> dict[str, Any]:
 
 
 def _address(picture: Picture) -> str | None:
-    return _storable(redact_address(picture.address)) if picture.address else None
+    page = "" if picture.page is None else f"#page={picture.page}"
+    return _storable(redact_address(picture.address)) + page if picture.address else None
 
 
 def _storable(text: str) -> str:

@@ -18,6 +18,8 @@ def summary(result: RunResult, tally: Tally, config: Config) -> None:
     counts = tally.readings.counts
     if cut := counts.get("ended_by_length"):
         say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
+    if loops := counts.get("ended_by_repetition"):
+        say(f"{loops:,} of the replies fell into a loop, and were ended early.")
     if tried:
         tokens = counts.get("completion_tokens", 0)
         speed = f"{tried / result.seconds:,.2f} rows/s, {tokens / result.seconds:,.1f} new tokens/s"

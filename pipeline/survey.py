@@ -6,11 +6,11 @@ from itertools import islice
 
 from pipeline.config import Config
 from pipeline.keys import Keys, keys_of, merged, repeats
+from pipeline.output import Output
 from pipeline.sources.listing import list_input
 from pipeline.sources.options import InputOptions
 from pipeline.sources.reading import read_shard
 from pipeline.sources.row import Shard
-from stages.address import resolve
 from stages.errors import UsageError
 from stages.prompt import PromptOptions
 
@@ -38,7 +38,7 @@ class Survey:
 
 
 def survey_input(config: Config) -> Survey:
-    listing = list_input(config.input, resolve(config.output.path))
+    listing = list_input(config.input, Output(config.output.path).holds)
     shards, left = [], config.input.limit
     for shard in listing.shards:
         shards.append(_survey_shard(shard, config.input, left))
@@ -81,7 +81,7 @@ def _check_columns(survey: Survey, config: Config) -> None:
             raise UsageError(f"input.{key} names the column {name}, which the input lacks; {there}")
     chats = sum(shard.chats for shard in survey.shards)
     if chats == readable:
-        if prompt != PromptOptions():
+        if prompt.sources() != PromptOptions().sources():
             survey.notices.append("Every row has its own chat, so the config's prompt is not used.")
         return
     if missing := sorted(prompt.columns() - {"row", *columns}):

@@ -36,6 +36,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def visible(prompt: str) -> str:
+    """The prompt with its white space shown, and a bar where it ends."""
+    return prompt.translate({ord(" "): "·", ord("\t"): "→", ord("\n"): "↵\n"}) + "▌"
+
+
 def say(text: str) -> None:
     """Progress, on standard error."""
     print(printable(text), file=progress_stream(), flush=True)

@@ -11,6 +11,7 @@ from stages.address import redact_address
 from stages.errors import RowError, first_line
 from stages.lru import MIB, Lru
 from stages.options import Options
+from stages.pages import is_pdf, render_pdf_page, turn_to_page
 from stages.record import Picture, Record
 
 _CACHE_BYTES = 64 * MIB
@@ -29,6 +30,7 @@ _TURNS = {
 
 class DecodeOptions(Options):
     max_pixels: int = Field(256_000_000, ge=1)
+    pdf_dpi: float = Field(144, gt=0)
 
 
 class Decode:
@@ -36,28 +38,32 @@ class Decode:
 
     def __init__(self, options: DecodeOptions) -> None:
         self._options = options
-        self._recent: Lru[str, Image.Image] = Lru(_CACHE_BYTES)
+        self._recent: Lru[tuple[str, int | None], Image.Image] = Lru(_CACHE_BYTES)
         Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         warnings.filterwarnings("ignore", module=r"PIL\.")
 
     def __call__(self, record: Record) -> None:
         for number, picture in enumerate(record.images, 1):
-            pixels = self._recent.get(picture.sha256)
+            pixels = self._recent.get(picture.key)
             if pixels is None:
                 try:
                     pixels = self._decode(picture)
                 except RowError as error:
                     name = redact_address(picture.address) if picture.address else f"image {number}"
                     raise RowError(error.kind, f"{name}: {error.message}") from None
-                self._recent.put(picture.sha256, pixels, 4 * pixels.width * pixels.height + 1024)
+                self._recent.put(picture.key, pixels, 4 * pixels.width * pixels.height + 1024)
             picture.pixels = pixels
+            picture.from_document = picture.page is not None or is_pdf(picture.data or b"")
             picture.width, picture.height = pixels.size
 
     def _decode(self, picture: Picture) -> Image.Image:
         data = picture.data or b""
         try:
+            if is_pdf(data):
+                return render_pdf_page(data, picture.page, self._options.pdf_dpi, self._check_size)
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            check_size(image.width, image.height, self._options.max_pixels)
+            turn_to_page(image, picture.page)
+            self._check_size(*image.size)
             image.load()
             return _upright(_on_white(image), _orientation(image))
         except RowError:
@@ -69,10 +75,9 @@ class Decode:
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
             raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
 
-
-def check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise RowError("too_large", f"{width}x{height} is over {max_pixels:,} pixels (decode.max_pixels)")
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > (limit := self._options.max_pixels):
+            raise RowError("too_large", f"{width}x{height} is over {limit:,} pixels (decode.max_pixels)")
 
 
 def _orientation(image: Image.Image) -> object:

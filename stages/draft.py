@@ -11,6 +11,7 @@ from stages.record import Picture
 
 # LLaVA's data joins a marker to its text with a line break. That belongs to the marker: each template adds its own.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
+_BARE_MARKER = re.compile("<image>")
 _NUMBERED_MARKER = re.compile(r"<image[ _](\d{1,4})>")
 
 
@@ -45,10 +46,11 @@ class Draft:
 
     def open_markers(self, count: int, *, trusted_only: bool) -> None:
         """Turns `<image>` markers into gaps, provided that there are exactly `count` of them."""
+        marker = _BARE_MARKER if trusted_only else _MARKER  # the config's own prompt is kept to the letter
         if count and self.markers(trusted_only=trusted_only) == count:
             for turn in self.turns:
                 if turn.may_hold_markers:
-                    turn.items = list(_cut(turn.items, _MARKER, lambda _: Gap(), trusted_only))
+                    turn.items = list(_cut(turn.items, marker, lambda _: Gap(), trusted_only))
 
     def markers(self, *, trusted_only: bool) -> int:
         return sum(

@@ -14,7 +14,7 @@ from stages.meter import Meter
 from stages.record import Picture, Record
 from stages.web import WebClient, WebOptions, too_many_bytes, with_retries
 
-_CACHE_BYTES = 256 * MIB
+_CACHE_BYTES = 64 * MIB
 
 
 class FetchOptions(WebOptions):
@@ -30,7 +30,9 @@ class Fetch:
         self._meter = meter
         self._web = WebClient(options, options.concurrency)
         self._threads = ThreadPoolExecutor(options.concurrency)
-        self._recent: Lru[str, tuple[bytes, str]] = Lru(_CACHE_BYTES)
+        self._recent: Lru[str, tuple[bytes, str]] = Lru(
+            _CACHE_BYTES, keep_newest=True
+        )  # a large PDF serves all its pages
         self._under_way: dict[str, asyncio.Task[tuple[bytes, str]]] = {}
 
     async def __call__(self, record: Record) -> None:

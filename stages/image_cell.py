@@ -21,7 +21,12 @@ def picture_in(value: Any, root: str) -> Picture | None:
         # Beside bytes, `datasets` keeps the file's former name as `path`, which is not an address.
         for key in ("bytes", "path", "url"):
             if isinstance(value.get(key), str | bytes):
-                return picture_in(value[key], root)
+                picture = picture_in(value[key], root)
+                if picture and (page := value.get("page")) is not None:
+                    if not isinstance(page, int):
+                        raise RowError("bad_image_cell", "an image's page must be a whole number")
+                    picture.page = page
+                return picture
         if not any(value.values()):
             return None
     if isinstance(value, bytes):

@@ -26,6 +26,7 @@ class PromptOptions(Options):
     user: str | None = "{{ question }}"
     assistant: str | None = None
     raw: str | None = None
+    allow_control_tokens: bool = False
 
     @field_validator("system", "user", "assistant", "raw")
     @classmethod
@@ -38,7 +39,7 @@ class PromptOptions(Options):
 
     @model_validator(mode="after")
     def _raw_stands_alone(self) -> "PromptOptions":
-        others = PromptOptions.model_fields.keys() - {"raw"}
+        others = ("system", "user", "assistant")
         clash = sorted(key for key in others if getattr(self, key) not in (None, type(self).model_fields[key].default))
         if self.raw is not None and clash:
             raise ValueError(f"raw is the whole prompt, so it cannot go with {' or '.join(clash)}")

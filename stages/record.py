@@ -21,11 +21,17 @@ FinishReason = Literal["stop", "length", "repetition"]
 class Picture:
     address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
     data: bytes | None = None  # encoded
+    page: int | None = None  # from 1, in a PDF or TIFF
     sha256: str = ""
     width: int = 0
     height: int = 0
     crops: list[Box] = field(default_factory=list)
     pixels: Image.Image | None = None  # never leaves the process that decoded it
+    from_document: bool = False  # `data` is not an image of these pixels alone
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        return self.sha256, self.page
 
 
 @dataclass(frozen=True)

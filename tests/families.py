@@ -1,5 +1,7 @@
 """Checkpoints of several families: transformers' real classes, with small random weights and a small tokenizer."""
 
+from functools import partial
+
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -29,6 +31,27 @@ GEMMA_TEMPLATE = """
   {{- '<end_of_turn>\n' -}}
 {%- endfor -%}
 {{- '<start_of_turn>model\n' if add_generation_prompt else '' -}}
+"""
+
+# Like LLaVA's: it writes no BOS, and moves a turn's images ahead of its text. It drops content that is not a list.
+LLAVA_TEMPLATE = """
+{%- for turn in messages -%}
+  {{- turn.role | upper ~ ': ' -}}
+  {%- for part in turn.content | selectattr('type', 'eq', 'image') %}{{ '<image>\n' }}{% endfor -%}
+  {%- for part in turn.content | selectattr('type', 'eq', 'text') %}{{ part.text ~ ' ' }}{% endfor -%}
+{%- endfor -%}
+{{- 'ASSISTANT:' if add_generation_prompt else '' -}}
+"""
+# Like Qwen's: it wraps the image token, takes any part with an `image` key for an image, and has an argument.
+QWEN_TEMPLATE = """
+{%- for turn in messages -%}
+  {{- '<|im_start|>' ~ turn.role ~ '\n' -}}
+  {%- for part in turn.content -%}
+    {{- '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' or 'image' in part else part.text -}}
+  {%- endfor -%}
+  {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{{- '<|im_start|>assistant\n' ~ ('<think>\n' if enable_thinking else '') if add_generation_prompt else '' -}}
 """
 
 
@@ -88,4 +111,93 @@ def gemma3(folder):
     return save(folder, tf.Gemma3ForConditionalGeneration, config, processor, ["<end_of_turn>"])
 
 
-BUILDERS = {"gemma3": gemma3}
+def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE, adds_bos=True):
+    """With `newer`, LLaVA-NeXT, whose image inputs only the fallback can pass on."""
+    words = tokenizer(
+        ["<pad>", "<s>", "</s>", "<image>"], adds_bos, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
+    )
+    sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    grid = {"image_grid_pinpoints": [[side, 2 * side], [2 * side, side]]} if newer else {}
+    family = "LlavaNext" if newer else "Llava"
+    config = getattr(tf, f"{family}Config")(
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(words)},
+        vision_config=VISION | {"model_type": "clip_vision_model", "image_size": side, "patch_size": 8},
+        image_token_index=words.convert_tokens_to_ids("<image>"),
+        **grid,
+    )
+    processor = getattr(tf, f"{family}Processor")(
+        tf.LlavaNextImageProcessor(**sizes, **grid) if newer else tf.CLIPImageProcessor(**sizes),
+        words,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=extra_tokens,
+        chat_template=template.strip(),
+    )
+    return save(folder, getattr(tf, f"{family}ForConditionalGeneration"), config, processor, ["</s>"])
+
+
+def qwen(folder, family):
+    marks = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    marks |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *marks.values()]
+    words = tokenizer(specials, adds_bos=False, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    old = family == "Qwen2_5_VL"
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
+    text = TEXT | {"vocab_size": len(words), "rope_parameters": rope, "bos_token_id": None, "eos_token_id": None}
+    text |= {} if old else {"head_dim": 12}
+    vision = {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "out_hidden_size": 48,
+        "patch_size": 8,
+    }
+    if family == "Qwen3_5":  # recurrent layers, which only the fallback can serve
+        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 48}
+        text |= {
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        }
+    else:
+        vision |= {"window_size": 32, "fullatt_block_indexes": [1]} if old else {"deepstack_visual_indexes": [0, 1]}
+    ids = {f"{name}_token_id": words.convert_tokens_to_ids(token) for name, token in marks.items()}
+    config = getattr(tf, f"{family}Config")(text_config=text, vision_config=vision, **ids)
+    pixels = tf.Qwen2VLImageProcessor(patch_size=8, size={"shortest_edge": 32 * 32, "longest_edge": 128 * 128})
+    videos = tf.Qwen2VLVideoProcessor() if old else tf.Qwen3VLVideoProcessor()
+    processor_class = tf.Qwen2_5_VLProcessor if old else tf.Qwen3VLProcessor
+    processor = processor_class(pixels, words, videos, chat_template=QWEN_TEMPLATE.strip())
+    model_class = getattr(tf, f"{family}ForConditionalGeneration")
+    return save(
+        folder, model_class, config, processor, ["<|endoftext|>"], **{"repetition_penalty": 1.05} if old else {}
+    )
+
+
+def idefics3(folder):
+    """SmolVLM's architecture, small enough to run with its own tiling on."""
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    specials = ["<pad>", "<s>", "</s>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    words = tokenizer(specials + tiles, adds_bos=False, bos_token="<s>", eos_token="</s>", pad_token="<pad>")
+    config = tf.Idefics3Config(
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(words)},
+        vision_config=VISION | {"image_size": 32, "patch_size": 8},
+        image_token_id=words.convert_tokens_to_ids("<image>"),
+        pad_token_id=words.pad_token_id,
+    )
+    pixels = tf.Idefics3ImageProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+    template = "{{ bos_token }}" + LLAVA_TEMPLATE.strip()
+    processor = tf.Idefics3Processor(pixels, words, image_seq_len=4, chat_template=template)
+    return save(folder, tf.Idefics3ForConditionalGeneration, config, processor, ["<end_of_utterance>"])
+
+
+BUILDERS = {
+    "gemma3": gemma3,
+    "idefics3": idefics3,
+    "llava": llava,
+    "qwen2.5-vl": partial(qwen, family="Qwen2_5_VL"),
+    "qwen3-vl": partial(qwen, family="Qwen3VL"),
+    "qwen3.5": partial(qwen, family="Qwen3_5"),
+    "llava-next": partial(llava, newer=True),
+}

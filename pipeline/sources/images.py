@@ -1,10 +1,36 @@
-"""Image files, each one row."""
+"""Image files, each one row, and documents, with one row for each page."""
 
 from collections.abc import Iterator
 
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Row
+from stages.errors import RowError, first_line
+from stages.pages import count_pdf_pages, count_tiff_pages
 
 
 def read_image(file: File, options: InputOptions) -> Iterator[Row]:
-    yield Row(file, file.name, {"image": file.address})
+    pdf = file.name.lower().endswith(".pdf")
+    pages = 1
+    if pdf or file.name.lower().endswith((".tif", ".tiff")):
+        try:
+            pages = _count_pages(file, pdf)
+        except RowError as error:
+            yield Row(file, file.name, {"image": file.address}, RowError(error.kind, f"{file.name}: {error}"))
+            return
+    if pages == 1 and not pdf:
+        yield Row(file, file.name, {"image": file.address})
+        return
+    for page in range(1, pages + 1):
+        columns = {"image": {"path": file.address, "page": page}, "page": page, "pages": pages}
+        yield Row(file, f"{file.name}#page={page}", columns)
+
+
+def _count_pages(file: File, pdf: bool) -> int:
+    try:
+        with file.open() as stream:
+            pages = count_pdf_pages(stream) if pdf else count_tiff_pages(stream)
+    except (FileNotFoundError, PermissionError) as error:
+        raise RowError("unreadable", first_line(error)) from None
+    if not pages:
+        raise RowError("broken_pdf", "the PDF has no pages")
+    return pages

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from stages.address import is_web, locate, redact, redact_address, resolve, sche
 from stages.errors import UsageError, first_line
 
 _IMAGES_PER_SHARD = 4096
-_IMAGE_ENDINGS = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm"
+_IMAGE_ENDINGS = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm pdf"
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(_IMAGE_ENDINGS.split(), "images"),
     "jsonl": "jsonl",
@@ -31,8 +31,8 @@ class Listing:
     notices: list[str]
 
 
-def list_input(options: InputOptions, output: str) -> Listing:
-    """`output` is left out, should it lie inside the input."""
+def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listing:
+    """The output is left out, should it lie inside the input."""
     roots, chosen, notices = [], {}, []
     for path in options.paths:
         root, addresses, named = _expand(path)
@@ -40,10 +40,7 @@ def list_input(options: InputOptions, output: str) -> Listing:
         if named:
             chosen[addresses[0]] = _format_of_named(addresses[0], options)
             continue
-        inside = [
-            a for a in addresses if not a.startswith((f"{output}/data/", f"{output}/errors/", f"{output}/run.json"))
-        ]
-        files, skipped = _choose(path, inside, options)
+        files, skipped = _choose(path, [address for address in addresses if not is_output(address)], options)
         chosen |= files
         if skipped:
             notices.append(f"Not read from {redact_address(path)}: {_tally(skipped)}.")

@@ -13,6 +13,17 @@ class ModelOptions(Options):
     engine: Literal["transformers"] = "transformers"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     processor: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("processor")
+    @classmethod
+    def _leaves_pan_and_scan_to_us(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if "pan_and_scan" in str(arguments):
+            raise ValueError(
+                "pan and scan has its own section, which works for any model: set pan_and_scan.enabled=true, and "
+                "pan_and_scan.min_crop_size, max_num_crops or min_ratio_to_activate"
+            )
+        return arguments
 
 
 class GenerationOptions(Options):
@@ -23,6 +34,7 @@ class GenerationOptions(Options):
     repetition_penalty: float | None = Field(None, gt=0)  # None: the checkpoint's, as in `generate`
     seed: int = 0
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_on_repetition: bool = True
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -40,4 +40,5 @@ class Request:
     levels: Array | None = None  # [3, 256]: what the model is given for each uint8 level of each channel
     token_inputs: dict[str, Array] = field(default_factory=dict)  # [tokens] each, such as `token_type_ids`
     opaque_inputs: dict[str, Array] = field(default_factory=dict)
+    image_tokens: int = 0
     reply_start: str = ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from stages.engines.repetition import is_looping
 from stages.engines.request import Request
 from stages.record import FinishReason, Reply
 
@@ -23,6 +24,8 @@ class Stopping:
             tail = self._text(request, tokens, max(0, len(tokens) - longest - _CONTEXT))
             if any(stop in tail for stop in stops):
                 return "stop"
+        if request.options.stop_on_repetition and is_looping(tokens, self._decode):
+            return "repetition"
         return "length" if len(tokens) >= request.options.max_new_tokens else None
 
     def reply(self, request: Request, tokens: list[int], reason: FinishReason) -> Reply:

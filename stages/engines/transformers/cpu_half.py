@@ -6,13 +6,14 @@ from stages.engines.transformers.loading import load_config, load_processor
 from stages.engines.transformers.preprocess import Preprocess
 from stages.engines.transformers.template import ChatTemplate
 from stages.meter import Meter
+from stages.prompt import PromptOptions
 from stages.render import Render
 
 
 def cpu_half(
-    checkpoint: Checkpoint, model: ModelOptions, generation: GenerationOptions, meter: Meter
+    checkpoint: Checkpoint, model: ModelOptions, prompt: PromptOptions, generation: GenerationOptions, meter: Meter
 ) -> tuple[Render, Preprocess]:
     config = load_config(checkpoint)
     processor = load_processor(checkpoint)
-    template = ChatTemplate(processor)
-    return Render(template), Preprocess(processor, config, template.marker, model, generation, meter)
+    template = ChatTemplate(processor, model.chat_template_kwargs, prompt.allow_control_tokens)
+    return Render(template, meter), Preprocess(processor, config, template.marker, model, generation, meter)

@@ -1,7 +1,9 @@
 """The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
 
 import difflib
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ from PIL import Image
 from stages.engines.options import GenerationOptions, ModelOptions
 from stages.engines.request import Array, Layout, Request, Tile
 from stages.engines.transformers import tiles
+from stages.engines.transformers.escape import unescaped
 from stages.errors import RowError, UsageError, first_line
 from stages.lru import MIB, Lru
 from stages.meter import Meter
-from stages.pan_and_scan import announce_crops
+from stages.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.record import Box, Picture, Record
 
-_CACHE_BYTES = 256 * MIB
+_CACHE_BYTES = 128 * MIB
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 _TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
@@ -47,7 +50,11 @@ class Preprocess:
         self._meter = meter
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.image_token_id: int | None = getattr(config, "image_token_id", None)
-        self._recent: Lru[tuple[str, Box | None], tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
+        self._recent: Lru[Hashable, tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
+        if getattr(processor.image_processor, "do_pan_and_scan", None):
+            raise UsageError(
+                "the checkpoint's processor config turns pan and scan on: remove that, and set pan_and_scan.enabled"
+            )
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
         self._choose_transport()
@@ -62,9 +69,45 @@ class Preprocess:
                 "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
             ) from None
         self._check(request)
+        self._warn(request)
+        record.prompt = unescaped(prompt)
         room = self.context - len(request.token_ids) if self.context else self._generation.max_new_tokens
         options = self._generation.model_copy(update={"max_new_tokens": min(room, self._generation.max_new_tokens)})
         record.request = replace(request, id=record.id, options=options, reply_start=record.reply_start)
+
+    def spell(self, token_ids: list[int]) -> str:
+        runs = [
+            (is_image, list(run)) for is_image, run in groupby(token_ids, lambda token: token == self.image_token_id)
+        ]
+        decode = self._processor.tokenizer.decode
+        return "".join(f"[{decode(run[:1])}*{len(run)}]" if is_image else decode(run) for is_image, run in runs)
+
+    def note_cost_of(self, pan_and_scan: PanAndScanOptions) -> None:
+        """Tells the user if the model, too, gives a long image more than one look."""
+        if not pan_and_scan.enabled:
+            return
+        wide, small = (Picture(sha256=str(size), pixels=Image.new("RGB", size)) for size in ((1800, 600), (300, 300)))
+        crops = [_View(wide, box) for box in crop_boxes(1800, 600, pan_and_scan)]
+        square, alone, *rest = (self._request(self._marker, [view]) for view in (_View(small), _View(wide), *crops))
+        if crops and (len(alone.tiles) > 1 or alone.image_tokens != square.image_tokens):
+            together = alone.image_tokens + sum(crop.image_tokens for crop in rest)
+            splits = getattr(self._processor.image_processor, "do_image_splitting", False)
+            self._meter.notice(
+                f"This model tiles images by itself, and does so for each crop too: an 1800x600 image costs "
+                f"{alone.image_tokens:,} image tokens alone, and {together:,} with its {len(crops)} crops."
+                + (" model.processor.do_image_splitting=false turns its own tiling off." if splits else "")
+            )
+
+    def _warn(self, request: Request) -> None:
+        tokenizer = self._processor.tokenizer
+        bos = tokenizer.bos_token
+        if bos and "".join(tokenizer.decode(request.token_ids[:4]).split()).startswith(bos * 2):
+            self._meter.notice(f"The prompt starts with a doubled BOS: {bos} twice.")
+        if self.context and len(request.token_ids) + self._generation.max_new_tokens > 0.9 * self.context:
+            self._meter.notice(
+                f"A prompt and max_new_tokens come near or over the model's context of {self.context:,} tokens, "
+                "where the reply is cut."
+            )
 
     def _check(self, request: Request) -> None:
         length = len(request.token_ids)
@@ -72,7 +115,7 @@ class Preprocess:
             raise RowError("empty_prompt", "the prompt has no tokens")
         if self.context and length >= self.context:
             raise RowError("too_long", f"the prompt has {length:,} tokens, and the model's context {self.context:,}")
-        found, wanted = request.token_ids.count(self.image_token_id or -1), sum(tile.tokens for tile in request.tiles)
+        found, wanted = request.image_tokens, sum(tile.tokens for tile in request.tiles)
         if request.layout is not Layout.OPAQUE and found != wanted:
             raise RowError(
                 "image_tokens",
@@ -95,7 +138,8 @@ class Preprocess:
         outputs.pop("attention_mask", None)
         token_inputs = {name: outputs.pop(name)[0].numpy() for name in _TOKEN_INPUTS if name in outputs}
         rest = {name: np.asarray(value) for name, value in outputs.items()}
-        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest)
+        count = token_ids.count(self.image_token_id)
+        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
 
     def _process_by_view(self, prompt: str, views: list[_View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
         """Calls the processor, with its image step run on one view at a time so that a repeated view costs nothing."""
@@ -113,7 +157,7 @@ class Preprocess:
             del self._processor._process_images
 
     def _prepare(self, view: _View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
-        key = view.picture.sha256, view.box
+        key = view.picture.key, view.box
         if known := self._recent.get(key):
             self._meter.count("preprocessing_saved")
             return known
@@ -148,7 +192,7 @@ class Preprocess:
         for levels in (self._find_levels, lambda: None):
             try:
                 self._layout, self._levels = layout, levels()
-                if _same(self._request(prompt, views), whole, self.image_token_id):
+                if _same(self._request(prompt, views), whole):
                     return
             except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
                 continue  # a processor that is built otherwise
@@ -165,10 +209,10 @@ class Preprocess:
         return images.rescale_and_normalize(ramp, *hashable).float().view(3, 256).numpy()
 
 
-def _same(ours: Request, whole: Request, image_token_id: int) -> bool:
+def _same(ours: Request, whole: Request) -> bool:
     mine, theirs = (tiles.model_inputs(request, torch.device("cpu")) for request in (ours, whole))
     unpadded = bool(theirs.pop("pixel_attention_mask", torch.ones(1)).all())
-    counted = sum(tile.tokens for tile in ours.tiles) == ours.token_ids.count(image_token_id)
+    counted = sum(tile.tokens for tile in ours.tiles) == ours.image_tokens
     return unpadded and counted and mine.keys() == theirs.keys() and all(torch.equal(mine[k], theirs[k]) for k in mine)
 
 

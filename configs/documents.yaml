@@ -1,0 +1,14 @@
+# PDFs and scans to DocTags, one row for each page. Then:
+#   panscan export out/documents out/markdown --format markdown
+input:
+  path: examples/documents
+prompt:
+  user: Convert this page to docling.
+model:
+  name: ibm-granite/granite-docling-258M
+decode:
+  pdf_dpi: 144
+generation:
+  max_new_tokens: 4096
+output:
+  path: out/documents

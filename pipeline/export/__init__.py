@@ -1,0 +1,1 @@
+"""`panscan export`: an output's results in other tools' formats. Every format streams."""

@@ -1,0 +1,25 @@
+"""Exports that keep the conversation."""
+
+from typing import Any
+
+from pipeline.export.destination import Destination
+from pipeline.output import Output
+
+
+def export_transformers(output: Output, destination: Destination) -> str:
+    """Lines in the shape of the results of transformers' image-text-to-text pipeline."""
+
+    def line(row: dict[str, Any]) -> dict[str, Any]:
+        chat = [
+            {"role": turn["role"], "content": [{"type": p["type"], p["type"]: p[p["type"]]} for p in turn["content"]]}
+            for turn in row["messages"]
+        ]
+        reply = {"role": "assistant", "content": row["response"]}
+        return {"id": row["id"], "input_text": chat, "generated_text": [*_before_reply(chat), reply]}
+
+    return f"{destination.write_lines(map(line, output.rows('data', ['id', 'messages', 'response']))):,} row(s)"
+
+
+def _before_reply(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A last turn of the assistant's is the reply's given start, which `response` already holds."""
+    return chat[:-1] if chat[-1]["role"] == "assistant" else chat

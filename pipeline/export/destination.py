@@ -1,0 +1,120 @@
+"""Where an export goes. Nothing is overwritten unasked, and no id can name a file outside it."""
+
+import hashlib
+import json
+import os
+import re
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import groupby
+from typing import IO, Any, NamedTuple
+
+from pipeline.output import Output
+from stages.address import locate, redact, redact_address, resolve, scheme_of
+from stages.errors import UsageError, first_line
+
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|]|^\.+$')
+_LONGEST_NAME = 200  # bytes, with room for an ending under the usual 255
+
+
+class Piece(NamedTuple):
+    """Text for a file in a folder."""
+
+    name: str  # from `file_name`
+    source: str  # what the file is made from: two sources may not share a file
+    order: int
+    text: str
+
+
+def file_name(row_id: str, ending: str) -> str:
+    """A relative path that stays in its folder, on any system."""
+    steps = [_UNSAFE.sub(lambda m: "".join(f"%{ord(c):02X}" for c in m[0]), step) for step in row_id.split("/") if step]
+    return "/".join(map(_shortened, steps or ["%2F"])) + ending
+
+
+def _shortened(step: str) -> str:
+    encoded = step.encode()
+    if len(encoded) <= _LONGEST_NAME:
+        return step
+    return f"{encoded[: _LONGEST_NAME - 20].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:16]}"
+
+
+class Destination:
+    def __init__(self, path: str, overwrite: bool = False) -> None:
+        self._address = resolve(path).rstrip("/")
+        self._overwrite = overwrite
+        self._local = scheme_of(self._address) == "file"
+        try:
+            self._store, self._root = locate(self._address)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot open {self}: {first_line(error)}") from None
+
+    def __str__(self) -> str:
+        return redact_address(self._address)
+
+    def check_apart_from(self, output: Output) -> None:
+        if output.holds(self._address):
+            raise UsageError(f"{self} is part of the output itself; export to another place")
+
+    @contextmanager
+    def file(self) -> Iterator[IO[bytes]]:
+        if self._store.isdir(self._root):
+            raise UsageError(f"{self} is a folder, and this format writes one file")
+        self._check_free(self._root)
+        with self._writing(self._root) as stream:
+            yield stream
+
+    def write_lines(self, lines: Iterable[dict[str, Any]]) -> int:
+        count = 0
+        with self.file() as stream:
+            for line in lines:
+                stream.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                count += 1
+        return count
+
+    def write_folder(self, pieces: Iterable[Piece]) -> int:
+        """Joins each file's pieces in order. Every name is checked before the first file is written."""
+        with closing(sqlite3.connect("")) as index:  # a temporary file, so memory stays flat
+            index.execute("create table pieces (name, source, position, text)")
+            index.executemany("insert into pieces values (?, ?, ?, ?)", pieces)
+            count = 0
+            for name, first, last in index.execute("select name, min(source), max(source) from pieces group by name"):
+                if first != last:
+                    raise UsageError(f"{first} and {last} would both be written to {name}")
+                self._check_inside(name)
+                self._check_free(f"{self._root}/{name}")
+                count += 1
+            ordered = index.execute("select name, text from pieces order by name, position")
+            for name, rows in groupby(ordered, lambda row: row[0]):
+                with self._writing(f"{self._root}/{name}") as stream:
+                    stream.writelines(text.encode() for _, text in rows)
+        return count
+
+    def _check_inside(self, name: str) -> None:
+        if self._local:
+            root, folder = os.path.realpath(self._root), os.path.realpath(os.path.dirname(f"{self._root}/{name}"))
+            if os.path.commonpath([root, folder]) != root:
+                raise UsageError(f"{name} would be written outside {self}, through a link")
+
+    def _check_free(self, path: str) -> None:
+        if not self._overwrite and self._store.lexists(path):
+            raise UsageError(f"{path} exists; pass --overwrite to replace it")
+
+    @contextmanager
+    def _writing(self, path: str) -> Iterator[IO[bytes]]:
+        """The file appears once it is whole."""
+        draft = f"{path.rpartition('/')[0]}/.draft-{uuid.uuid4().hex}"
+        try:
+            if self._local:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            with self._store.open(draft, "wb") as stream:
+                yield stream
+            (os.replace if self._local else self._store.mv)(draft, path)
+        except BaseException as error:
+            with suppress(OSError):
+                self._store.rm_file(draft)
+            if isinstance(error, OSError):
+                raise UsageError(f"cannot write {path}: {error.strerror or redact(first_line(error))}") from None
+            raise

@@ -1,0 +1,66 @@
+"""One Markdown file for each document, from its pages' DocTags."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.export.destination import Destination, Piece, file_name
+from pipeline.output import Output
+from stages.errors import UsageError, first_line
+
+_PAGE = re.compile(r"(.*)#page=(\d+)", re.DOTALL)
+_ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)
+_CAUSES = {"length": "it reached the token limit", "repetition": "the model fell into a loop"}
+
+
+def export_markdown(output: Output, destination: Destination) -> str:
+    try:
+        import docling_core  # noqa: F401
+    except ImportError:
+        raise UsageError("the markdown format needs docling-core: install panscan's `markdown` extra") from None
+    return f"{destination.write_folder(_pieces(output)):,} document(s)"
+
+
+def _pieces(output: Output) -> Iterator[Piece]:
+    absent: dict[str, set[int]] = {}  # pages not yet met, for each document
+    for folder, columns in (("data", ["response", "finish_reason"]), ("errors", ["stage", "error"])):
+        for row in output.rows(folder, ["id", "input", *columns]):
+            match = _PAGE.fullmatch(row["id"])
+            document, page = (match[1], int(match[2])) if match else (row["id"], 1)
+            if match and isinstance(pages := json.loads(row["input"]).get("pages"), int):
+                absent.setdefault(document, set(range(1, pages + 1))).discard(page)
+                if not absent[document]:
+                    del absent[document]
+            subject = f"Page {page}" if match else "This document"
+            failed = folder == "errors"
+            yield _piece(document, page, _mark(f"{subject} failed: {row['error']}") if failed else _page(row, subject))
+    for document, numbers in absent.items():
+        yield from (_piece(document, page, _mark(f"Page {page} has not been run")) for page in numbers)
+
+
+def _piece(document: str, page: int, text: str) -> Piece:
+    return Piece(file_name(_ENDING.sub("", document), ".md"), document, page, ("\n" if page > 1 else "") + text + "\n")
+
+
+def _page(row: dict[str, Any], subject: str) -> str:
+    try:
+        text = _markdown(row["response"])
+    except Exception as error:  # a model can write any DocTags at all
+        return _mark(f"{subject} failed: its DocTags cannot be converted ({first_line(error)})")
+    if cause := _CAUSES.get(row["finish_reason"]):
+        return f"{text}\n\n{_mark(f'{subject} is cut off: {cause}')}".lstrip()
+    return text or _mark(f"{subject} gave no text")
+
+
+def _markdown(response: str) -> str:
+    from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+
+    if "<doctag>" not in response and "<loc_" not in response:
+        return response  # another model's plain text or Markdown
+    tags = DocTagsDocument.from_doctags_and_image_pairs([response], None)
+    return DoclingDocument.load_from_doctags(tags).export_to_markdown().strip()
+
+
+def _mark(text: str) -> str:
+    return f"> **[{text}]**"
