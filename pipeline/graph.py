@@ -14,7 +14,7 @@ from ray.data.block import BlockMetadata
 
 from pipeline.actors import ManyAtOnce, RowByRow
 from pipeline.job import Job
-from pipeline.read import Work, read_blocks
+from pipeline.read import Work
 from pipeline.resources import READER_CPUS, Plan, Pool
 
 
@@ -71,7 +71,7 @@ class _Source(ray.data.Datasource):
 
 
 def _read(work: Work, job: Job, block_rows: int) -> Iterator[pa.Table]:
-    return (block.to_arrow() for block in read_blocks(work, job.config, block_rows))
+    return (block.to_arrow() for block in job.read(work, block_rows))
 
 
 def _context() -> ray.data.DataContext:

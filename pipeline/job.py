@@ -1,9 +1,12 @@
 """Builds a job's stages. Each method is called in the actor that runs its stages, so only those import torch."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pipeline.block import Block
 from pipeline.config import Config
+from pipeline.read import Work, read_blocks
 from pipeline.resources import Plan
 from stages.decode import Decode
 from stages.engines.checkpoint import Checkpoint
@@ -17,6 +20,9 @@ from stages.record import AsyncStage, Record, Stage
 class Job:
     config: Config
     checkpoint: Checkpoint
+
+    def read(self, work: Work, block_rows: int) -> Iterator[Block]:
+        return read_blocks(work, self.config, block_rows)
 
     def fetch(self, meter: Meter) -> Fetch:
         return Fetch(self.config.fetch, meter)

@@ -28,6 +28,7 @@ class Manifest(BaseModel):
     counts: dict[str, int] = Field(default_factory=dict)
     errors: dict[str, int] = Field(default_factory=dict)
     timings: dict[str, Any] = Field(default_factory=dict)
+    bottleneck: dict[str, Any] | None = None
     notices: list[str] = Field(default_factory=list)
 
     @classmethod

@@ -1,5 +1,6 @@
 """The read stage: a shard's unfinished rows, as small blocks of records."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,16 +8,14 @@ import numpy as np
 
 from pipeline.block import Block
 from pipeline.config import Config
+from pipeline.grouping import grouped
 from pipeline.keys import Keys, key_of
 from pipeline.sources.reading import read_shard
 from pipeline.sources.row import Shard
 from stages.address import resolve
 from stages.compose import Compose
 from stages.errors import RowError
-from stages.lru import MIB
 from stages.record import Record
-
-_BLOCK_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,12 @@ class Work:
 
 def read_blocks(work: Work, config: Config, block_rows: int) -> Iterator[Block]:
     """The same blocks on every call, as Ray needs for a retry."""
-    block, size = Block(), 0
-    for record in read_records(work, config):
-        block.records.append(record)
-        size += len(record.input) + sum(len(picture.data or b"") for picture in record.images)
-        if len(block.records) == block_rows or size > _BLOCK_BYTES:
-            yield block
-            block, size = Block(), 0
-    if block.records:
+    start = time.perf_counter()
+    for records in grouped(read_records(work, config), block_rows):
+        block = Block(records)
+        block.readings.seconds["read"] = time.perf_counter() - start
         yield block
+        start = time.perf_counter()
 
 
 def read_records(work: Work, config: Config) -> Iterator[Record]:

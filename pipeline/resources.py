@@ -16,7 +16,6 @@ class ResourceOptions(EngineOptions):
     fetch_actors: int | None = Field(None, ge=1)
     cpu_actors: int | None = Field(None, ge=1)
     engine_actors: int | None = Field(None, ge=1)
-    gpus_per_engine: float | None = Field(None, ge=0, le=1)
     block_rows: int | None = Field(None, ge=1)
 
 
@@ -47,7 +46,7 @@ class Plan:
 def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int) -> Plan:
     cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
     share = options.gpus_per_engine if options.gpus_per_engine is not None else float(gpus > 0)
-    block_rows = options.block_rows or (16 if share else 8)
+    block_rows = options.block_rows or (32 if share else 8)
     blocks = math.ceil(rows / block_rows)
     hosts = [node for node in nodes if node.cpus]
     room = int(gpus) * int(1 / share) if share else len(hosts)

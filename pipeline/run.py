@@ -4,10 +4,12 @@ import secrets
 import tempfile
 import time
 import traceback
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pipeline import cluster, resume, schema
+from pipeline.bottleneck import Bottleneck, find_bottleneck
 from pipeline.config import Config
 from pipeline.execute import drain
 from pipeline.job import Job
@@ -50,6 +52,7 @@ class Run:
         self._log = Path(tempfile.gettempdir(), f"panscan-{self._manifest.run_id}.log")
         self._begun = False
         self._skipped = 0
+        self._bottleneck: Bottleneck | None = None
 
     def execute(self) -> RunResult:
         self._output.check_writable()
@@ -88,6 +91,8 @@ class Run:
                 self._begin()
             sink = Sink(self._config.output, self._manifest.run_id, self._tally)
             drain(graph.build(self._job, work, plan, eager=not only_retries), sink, self._begin, progress.update)
+            self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
+            self._bottleneck = find_bottleneck(self._tally.readings, plan)
 
     def _begin(self) -> None:
         """Makes the folder this run's. Old rows stay until the model has shown that it works."""
@@ -119,7 +124,7 @@ class Run:
             seconds=self._manifest.timings["seconds"],
             ok=audit.failed <= self._config.max_failed_fraction * self._survey.rows,
         )
-        summary(result, self._tally, self._config)
+        summary(result, self._tally, self._bottleneck, self._config)
         return result
 
     def _record_stop(self, status: Status) -> None:
@@ -137,5 +142,6 @@ class Run:
         manifest.errors = dict(tally.causes.most_common())
         manifest.timings["seconds"] = round(time.monotonic() - self._started, 3)
         manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}
+        manifest.bottleneck = asdict(self._bottleneck) if self._bottleneck else None
         manifest.notices = tally.readings.notices
         manifest.save(self._output)

@@ -1,29 +1,52 @@
 """What a person reads at the end of a run."""
 
+from pipeline.bottleneck import Bottleneck
 from pipeline.config import Config
 from pipeline.result import RunResult
 from pipeline.sink import Tally
 from pipeline.terminal import say
 
+_STAGES = ("read", "fetch", "decode", "render", "pan_and_scan", "preprocess", "generate", "write")
+_SAVINGS = {
+    "fetches_saved": "fetches",
+    "preprocessing_saved": "preprocessed images",
+    "tiles_reused": "encoded tiles",
+    "prompt_tokens_reused": "prompt tokens",
+    "replies_reused": "whole replies",
+}
 
-def summary(result: RunResult, tally: Tally, config: Config) -> None:
-    tried = tally.done + tally.failed
-    if not tried:
-        say(f"Nothing to do: all {result.rows:,} row(s) are done.")
+
+def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config) -> None:
+    if tally.done + tally.failed:
+        _say_counts(result, tally)
+        _say_speed(result, tally, bottleneck)
     else:
-        earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
-        say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed.")
-    for cause, count in tally.causes.most_common():
-        say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
-    counts = tally.readings.counts
-    if cut := counts.get("ended_by_length"):
-        say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
-    if loops := counts.get("ended_by_repetition"):
-        say(f"{loops:,} of the replies fell into a loop, and were ended early.")
-    if tried:
-        tokens = counts.get("completion_tokens", 0)
-        speed = f"{tried / result.seconds:,.2f} rows/s, {tokens / result.seconds:,.1f} new tokens/s"
-        say(f"{result.seconds:,.1f} s with start-up: {speed}.")
+        say(f"Nothing to do: all {result.rows:,} row(s) are done.")
     if not result.ok:
         say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")
+
+
+def _say_counts(result: RunResult, tally: Tally) -> None:
+    earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
+    say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed.")
+    for cause, count in tally.causes.most_common():
+        say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
+    if cut := tally.readings.counts.get("ended_by_length"):
+        say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
+    if loops := tally.readings.counts.get("ended_by_repetition"):
+        say(f"{loops:,} of the replies fell into a loop, and were ended early.")
+
+
+def _say_speed(result: RunResult, tally: Tally, bottleneck: Bottleneck | None) -> None:
+    if not bottleneck:
+        say(f"Time: {result.seconds:,.1f} s.")
+        return
+    counts, seconds, working = tally.readings.counts, tally.readings.seconds, max(bottleneck.working_seconds, 1e-3)
+    speed = f"{tally.done / working:,.2f} rows/s and {counts.get('completion_tokens', 0) / working:,.1f} new tokens/s"
+    say(f"Time: {result.seconds:,.1f} s, of which {working:,.1f} s after start-up, at {speed}.")
+    say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in _STAGES if name in seconds) + ".")
+    if saved := [f"{counts[name]:,} {what}" for name, what in _SAVINGS.items() if counts.get(name)]:
+        say(f"Reused: {', '.join(saved)}.")
+    say(f"The engine was busy {bottleneck.engine_busy:.0%} of the time.")
+    say(f"Bottleneck: {bottleneck.stage}; {bottleneck.advice}.")

@@ -37,7 +37,9 @@ class Fetch:
 
     async def __call__(self, record: Record) -> None:
         # Waiting for all makes the error the first image's, whichever failed soonest.
-        for outcome in await asyncio.gather(*map(self._fill, record.images), return_exceptions=True):
+        with self._meter.time(self.name):
+            outcomes = await asyncio.gather(*map(self._fill, record.images), return_exceptions=True)
+        for outcome in outcomes:
             if outcome is not None:
                 raise outcome
 

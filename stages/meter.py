@@ -26,6 +26,8 @@ class Meter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._readings = Readings()
+        self._open: defaultdict[str, int] = defaultdict(int)
+        self._settled = time.perf_counter()
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -37,11 +39,24 @@ class Meter:
 
     @contextmanager
     def time(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Counts the time during which one or more of these are open under this name."""
+        self._turn(name, 1)
         try:
             yield
         finally:
-            self.spend(name, time.perf_counter() - start)
+            self._turn(name, -1)
+
+    def _turn(self, name: str, change: int) -> None:
+        with self._lock:
+            self._settle()
+            self._open[name] += change
+
+    def _settle(self) -> None:
+        now = time.perf_counter()
+        for name, count in self._open.items():
+            if count:
+                self._readings.seconds[name] += now - self._settled
+        self._settled = now
 
     def notice(self, text: str) -> None:
         with self._lock:
@@ -51,5 +66,6 @@ class Meter:
     def take(self) -> Readings:
         """All that was noted since the last call."""
         with self._lock:
+            self._settle()
             readings, self._readings = self._readings, Readings()
         return readings

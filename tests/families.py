@@ -89,12 +89,16 @@ def save(folder, model_class, config, processor, stop_tokens, **generation):
     return str(folder)
 
 
-def gemma3(folder):
+def gemma3_tokenizer():
     images = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     specials = ["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>", *images.values()]
-    words = tokenizer(
+    return tokenizer(
         specials, adds_bos=True, bos_token="<bos>", eos_token="<eos>", pad_token="<pad>", extra_special_tokens=images
     )
+
+
+def gemma3(folder):
+    words = gemma3_tokenizer()
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     config = tf.Gemma3Config(
         # The window is shorter than one image, let alone a prompt.

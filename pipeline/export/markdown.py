@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.export.destination import Destination, Piece, file_name
-from pipeline.output import Output
+from pipeline.output import Folder, Output
 from stages.errors import UsageError, first_line
 
 _PAGE = re.compile(r"(.*)#page=(\d+)", re.DOTALL)
 _ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)
+_COLUMNS: dict[Folder, list[str]] = {"data": ["response", "finish_reason"], "errors": ["error"]}
 _CAUSES = {"length": "it reached the token limit", "repetition": "the model fell into a loop"}
 
 
@@ -24,7 +25,7 @@ def export_markdown(output: Output, destination: Destination) -> str:
 
 def _pieces(output: Output) -> Iterator[Piece]:
     absent: dict[str, set[int]] = {}  # pages not yet met, for each document
-    for folder, columns in (("data", ["response", "finish_reason"]), ("errors", ["stage", "error"])):
+    for folder, columns in _COLUMNS.items():
         for row in output.rows(folder, ["id", "input", *columns]):
             match = _PAGE.fullmatch(row["id"])
             document, page = (match[1], int(match[2])) if match else (row["id"], 1)

@@ -47,7 +47,15 @@ class EngineOptions(Options):
 
     max_batch: int | None = Field(None, ge=1)
     kv_cache_gb: float | None = Field(None, gt=0)
+    prefix_cache_gb: float | None = Field(None, ge=0)
+    feature_cache_gb: float | None = Field(None, ge=0)
+    cuda_graphs: bool = True
+    gpus_per_engine: float | None = Field(None, ge=0, le=1)
     engine_threads: int | None = Field(None, ge=1)
+
+    @property
+    def gpu_share(self) -> float:
+        return min(1, self.gpus_per_engine or 1)
 
     def batch_limit(self, gpu: bool) -> int:
         return self.max_batch or (256 if gpu else 64)

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -30,6 +30,12 @@ class Tile:
     grid: tuple[int, ...] = ()
 
 
+class Chunk(NamedTuple):
+    key: bytes  # a hash of all the tokens and pixels up to its end
+    end: int  # tokens up to its end
+    tiles: int  # likewise
+
+
 @dataclass(frozen=True)
 class Request:
     id: str
@@ -41,4 +47,6 @@ class Request:
     token_inputs: dict[str, Array] = field(default_factory=dict)  # [tokens] each, such as `token_type_ids`
     opaque_inputs: dict[str, Array] = field(default_factory=dict)
     image_tokens: int = 0
+    chunks: list[Chunk] = field(default_factory=list)
+    key: bytes = b""  # a hash of all that the model is given
     reply_start: str = ""

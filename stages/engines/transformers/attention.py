@@ -145,6 +145,18 @@ class Band(NamedTuple):
     length: int
 
 
+def bands_for(lengths: list[int], slack: float) -> list[Band]:
+    """Starts a new band wherever joining a row to the last would add over `slack` tokens of padding."""
+    bands = [Band(0, 1, lengths[0])]
+    for row, length in enumerate(lengths[1:], 1):
+        start, _, longest = bands[-1]
+        if max(longest - length, (length - longest) * (row - start)) > slack:
+            bands.append(Band(row, row + 1, length))
+        else:
+            bands[-1] = Band(start, row + 1, max(longest, length))
+    return bands
+
+
 class Decode:
     """One new token for each of the first slots. Given the bands, no shape depends on the data."""
 

@@ -1,11 +1,13 @@
 """The fast path: rows join and leave the running batch at any step."""
 
+import torch
 from torch import Tensor
 
 from stages.engines.transformers.advance import Advance
+from stages.engines.transformers.prefix_cache import PrefixCache
 from stages.engines.transformers.runner import Runner
 from stages.engines.transformers.scheduler import Scheduler
-from stages.engines.transformers.sequence import Sequence
+from stages.engines.transformers.sequence import Sequence, out_of_memory
 from stages.errors import RowError
 from stages.meter import Meter
 
@@ -15,8 +17,10 @@ class ContinuousBatching:
         self._runner = runner
         self._advance = advance
         self._meter = meter
+        self._prefixes = PrefixCache(runner.cache, runner.budget.prefixes)
         prefill_tokens = 8192 if runner.device.type == "cuda" else 1024
-        self._scheduler = Scheduler(runner.capacity, max_batch, prefill_tokens)
+        known = self._prefixes.known if runner.budget.prefixes else None
+        self._scheduler = Scheduler(runner.capacity, max_batch, prefill_tokens, known)
 
     @property
     def idle(self) -> bool:
@@ -34,19 +38,71 @@ class ContinuousBatching:
 
     def step(self) -> None:
         """Fills free slots if rows are waiting, and otherwise gives each running row one token."""
-        scheduler = self._scheduler
-        admitted = scheduler.admit()
-        self._runner.move(scheduler.take_moves())
-        if admitted:
-            self._take(self._runner.prefill(admitted, scheduler.width), admitted)
-        elif scheduler.running:
-            self._meter.count("decode_steps")
-            self._meter.count("decoded_rows", len(scheduler.running))
-            self._take(self._runner.decode(scheduler.running, scheduler.width), scheduler.running)
+        admitted = self._scheduler.admit()
+        self._runner.move(self._scheduler.take_moves())
+        try:
+            if admitted:
+                self._prefill(admitted)
+            else:
+                self._decode()
+        except torch.OutOfMemoryError:
+            pass  # dealt with below, once the traceback has let go of the step's tensors
+        else:
+            return
+        self._shrink(admitted)
+
+    def _prefill(self, sequences: list[Sequence]) -> None:
+        width = self._scheduler.width
+        for sequence in sequences:
+            self._prefixes.restore(sequence, width)
+        reused = sum(sequence.stored for sequence in sequences), sum(sequence.stored_tiles for sequence in sequences)
+        logits = self._runner.prefill(sequences, width)
+        self._meter.count("prompt_tokens_reused", reused[0])
+        self._meter.count("tiles_reused", reused[1])
+        for sequence in sequences:
+            self._prefixes.keep(sequence, width)
+        self._take(logits, sequences)
+
+    def _decode(self) -> None:
+        running = self._scheduler.running
+        self._meter.count("decode_steps")
+        self._meter.count("decoded_rows", len(running))
+        if self._scheduler.waiting:
+            full = len(running) >= self._scheduler.max_batch
+            self._meter.count("steps_at_max_batch" if full else "steps_with_full_kv_cache")
+        with self._meter.time("generate.decode"):
+            self._take(self._runner.decode(running, self._scheduler.width), running)
 
     def _take(self, logits: Tensor, sequences: list[Sequence]) -> None:
         ended = self._advance(logits, sequences)
+        for sequence in sequences:
+            sequence.keep_step()
         for sequence in ended:
             if sequence.done.exception():
                 self._runner.wipe(sequence, self._scheduler.width)
+                self._prefixes.clear()
         self._scheduler.release(ended)
+
+    def _shrink(self, admitted: list[Sequence]) -> None:
+        """After running out of memory: halves what was being tried, and puts its rows back in the queue."""
+        scheduler, vision = self._scheduler, self._runner.vision
+        self._meter.count("out_of_memory")
+        self._meter.notice(
+            "The engine ran out of memory, and went on with smaller batches. Lower resources.kv_cache_gb."
+        )
+        self._prefixes.clear()
+        vision.forget()
+        torch.cuda.empty_cache()
+        if len(admitted) > 1 or (admitted and vision.shrink(admitted[0].request.tiles)):
+            if len(admitted) > 1:
+                scheduler.prefill_rows = len(admitted) // 2
+            scheduler.requeue(admitted)
+        elif not admitted and len(scheduler.running) > 1:
+            scheduler.max_batch = len(scheduler.running) // 2
+            scheduler.requeue(scheduler.running[scheduler.max_batch :])
+        elif not (alone := (admitted or scheduler.running)[0]).ran_out_alone:
+            alone.ran_out_alone = True  # once more, now that the caches are empty
+            scheduler.requeue([alone])
+        else:
+            alone.done.set_exception(out_of_memory())
+            scheduler.release([alone])

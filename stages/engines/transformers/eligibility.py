@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stages.engines.options import GenerationOptions
+from stages.engines.options import EngineOptions, GenerationOptions
 from stages.engines.request import Request
-from stages.engines.transformers import attention
+from stages.engines.transformers import attention, graphs
 from stages.engines.transformers.attention import UnsupportedError
+from stages.engines.transformers.budget import Budget
 from stages.engines.transformers.runner import Runner
 from stages.engines.transformers.sequence import Sequence
+from stages.engines.transformers.tiles import to_device
 from stages.errors import first_line
 from stages.meter import Meter
 
@@ -30,7 +32,7 @@ _GENERATE_ONLY = (
 _PROBE_LENGTH = 8
 
 
-def fast_runner(model: Any, cache_gb: float | None, meter: Meter) -> Runner:
+def fast_runner(model: Any, options: EngineOptions, meter: Meter) -> Runner:
     """Switches the model to our attention, or raises `UnsupportedError` and leaves it as it was."""
     _check_config(model)
     ids = list(range(20, 20 + _PROBE_LENGTH))
@@ -43,13 +45,34 @@ def fast_runner(model: Any, cache_gb: float | None, meter: Meter) -> Runner:
         }
         expected = model(**inputs, use_cache=False).logits[0, -1]
         model.set_attn_implementation({"text_config": attention.NAME})
-        runner = Runner(model, cache_gb, meter)
+        runner = Runner(model, Budget.of(options, model.device), meter)
         if runner.capacity >= len(ids) and not close(_in_steps(runner, ids, extras), expected):
             raise UnsupportedError("its logits over our cache differ from its own")
-        return runner
     except (UnsupportedError, AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
         model.set_attn_implementation({"text_config": before})
         raise UnsupportedError(first_line(error)) from error
+    if options.cuda_graphs and (capture := graphs.capture_for(runner.device)):
+        rows = options.batch_limit(gpu=runner.device.type == "cuda")
+        runner.graphs = _checked_graphs(runner, capture, ids, expected.new_empty(rows, len(expected)), meter)
+    return runner
+
+
+def _checked_graphs(
+    runner: Runner, capture: graphs.Capture, ids: list[int], logits: torch.Tensor, meter: Meter
+) -> graphs.Graphs | None:
+    """Captures the step at a prompt's first token, and compares its replay at each later one with the eager step."""
+    replayed = graphs.Graphs(runner.step, capture, runner.capacity, logits)
+    try:
+        for index, token in enumerate(ids):
+            state = np.array([[token], [index], *[[index]] * runner.position_axes])
+            from_graph = replayed(state, len(ids)).clone()
+            eager = runner.step(to_device(state, runner.device), len(ids), [attention.Band(0, 1, index + 1)])
+            if not close(from_graph, eager):
+                raise RuntimeError("its logits differ from the eager step's")
+    except RuntimeError as error:
+        meter.notice(f"The decode step runs without a CUDA graph, and so more slowly: {first_line(error)}.")
+        return None
+    return replayed
 
 
 def close(logits: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -79,6 +102,7 @@ def _in_steps(runner: Runner, ids: list[int], extras: dict[str, Any]) -> torch.T
         token_inputs = {name: row[:end] for name, row in extras.items()}
         sequence.request = Request("", ids[:end], GenerationOptions(), token_inputs=token_inputs)
         runner.prefill([sequence], len(ids))
+        sequence.stored = end
     sequence.tokens = ids[-1:]
     logits = runner.decode([sequence], len(ids))[0]
     runner.wipe(sequence, len(ids))

@@ -4,26 +4,31 @@ import asyncio
 import os
 import queue
 import threading
+import time
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from stages.engines.checkpoint import Checkpoint
-from stages.engines.options import EngineOptions, ModelOptions
+from stages.engines.options import EngineOptions, GenerationOptions, ModelOptions
 from stages.engines.request import Layout, Request
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.advance import Advance
 from stages.engines.transformers.attention import UnsupportedError
 from stages.engines.transformers.continuous import ContinuousBatching
+from stages.engines.transformers.cpu_kernels import prepack
 from stages.engines.transformers.eligibility import fast_runner
 from stages.engines.transformers.fallback import PaddedBatches
 from stages.engines.transformers.loading import load_model, load_tokenizer
 from stages.engines.transformers.sampling import Sampler
-from stages.engines.transformers.sequence import Sequence
+from stages.engines.transformers.sequence import Completion, Sequence
+from stages.lru import Lru
 from stages.meter import Meter
 from stages.record import Record, Reply
 
 _FALLBACK_BATCH = 8
+_REMEMBERED_TOKENS = 2**20  # of replies, for requests that come again
 
 
 class Engine:
@@ -39,8 +44,12 @@ class Engine:
         self._stopping = Stopping(stop_tokens, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         self._advance = Advance(Sampler(model.generation_config.repetition_penalty), self._stopping)
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._answers: Lru[tuple[bytes, GenerationOptions], Future[Completion]] = Lru(_REMEMBERED_TOKENS)
+        self._own_attention = model.config.get_text_config()._attn_implementation
+        ready: Future[None] = Future()
+        self._thread = threading.Thread(target=self._serve, args=(ready,), name="engine", daemon=True)
         self._thread.start()
+        ready.result()
 
     @classmethod
     def load(
@@ -57,51 +66,67 @@ class Engine:
         record.request = None
 
     async def generate(self, request: Request) -> Reply:
-        sequence = Sequence(request)
-        sequence.done.set_running_or_notify_cancel()  # a caller that gives up does not take the row from its slot
-        self._inbox.put(sequence)
-        tokens, reason = await asyncio.wrap_future(sequence.done)
+        greedy = request.key and not request.options.temperature  # so equal requests have equal replies
+        key = request.key, request.options
+        if greedy and (done := self._answers.get(key)):
+            self._meter.count("replies_reused")
+        else:
+            sequence = Sequence(request)
+            done = sequence.done
+            done.set_running_or_notify_cancel()  # a caller that gives up does not take the row from its slot
+            self._inbox.put(sequence)
+            if greedy:
+                self._answers.put(key, done, request.options.max_new_tokens + 64)
+        tokens, reason = await asyncio.wrap_future(done)
         return self._stopping.reply(request, tokens, reason)
 
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
 
-    def _serve(self) -> None:
+    def _serve(self, ready: Future[None]) -> None:
         # Ray leaves an actor with a share of a CPU one thread. OpenMP keeps this setting for each thread.
         torch.set_num_threads(self._options.engine_threads or os.cpu_count() or 1)
-        unanswered: set[Sequence] = set()
+        unanswered: set[Future[Any]] = {ready}
+        ready.add_done_callback(unanswered.discard)
         try:
             with torch.inference_mode():
+                self._path = self._choose_path()
+                ready.set_result(None)
                 self._loop(unanswered)
         except BaseException as error:  # every caller must hear of it, now or later, or the job would hang
-            for sequence in list(unanswered):
-                sequence.done.set_exception(error)
+            for future in list(unanswered):
+                future.set_exception(error)
             while late := self._inbox.get():
                 late.done.set_exception(error)
 
-    def _loop(self, unanswered: set[Sequence]) -> None:
-        path: ContinuousBatching | PaddedBatches | None = None
+    def _loop(self, unanswered: set[Future[Any]]) -> None:
+        idle_since = None
         while True:
-            while path is None or path.idle or not self._inbox.empty():
+            while self._path.idle or not self._inbox.empty():
                 if (sequence := self._inbox.get()) is None:
                     return
-                unanswered.add(sequence)
-                sequence.done.add_done_callback(lambda _, answered=sequence: unanswered.discard(answered))  # type: ignore[misc]
-                path = path or self._choose_path(sequence.request.layout)
-                path.add(sequence)
+                unanswered.add(sequence.done)
+                sequence.done.add_done_callback(unanswered.discard)
+                if sequence.request.layout is Layout.OPAQUE and isinstance(self._path, ContinuousBatching):
+                    self._model.set_attn_implementation({"text_config": self._own_attention})
+                    self._path = self._fall_back("its processor's image inputs cannot be taken apart")
+                self._path.add(sequence)
+            start = time.perf_counter()
+            self._meter.spend("engine_idle", start - (idle_since or start))
             with self._meter.time("generate"):
-                path.step()
+                self._path.step()
+            idle_since = time.perf_counter()
 
-    def _choose_path(self, layout: Layout) -> ContinuousBatching | PaddedBatches:
+    def _choose_path(self) -> ContinuousBatching | PaddedBatches:
         try:
-            if layout is Layout.OPAQUE:
-                raise UnsupportedError("its processor's image inputs cannot be taken apart")
-            runner = fast_runner(self._model, self._options.kv_cache_gb, self._meter)
+            runner = fast_runner(self._model, self._options, self._meter)
         except UnsupportedError as reason:
-            self._meter.notice(f"This model runs through `generate`, without continuous batching: {reason}.")
-            return PaddedBatches(
-                self._model, self._pad_token, self._advance, self._options.max_batch or _FALLBACK_BATCH
-            )
+            return self._fall_back(str(reason))
+        prepack(self._model)
         max_batch = self._options.batch_limit(gpu=runner.device.type == "cuda")
         return ContinuousBatching(runner, self._advance, max_batch, self._meter)
+
+    def _fall_back(self, reason: str) -> PaddedBatches:
+        self._meter.notice(f"This model runs through `generate`, without continuous batching: {reason}.")
+        return PaddedBatches(self._model, self._pad_token, self._advance, self._options.max_batch or _FALLBACK_BATCH)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from stages.engines.transformers import tiles
 from stages.engines.transformers.advance import Advance
 from stages.engines.transformers.features import mismatch
-from stages.engines.transformers.sequence import Sequence
+from stages.engines.transformers.sequence import Sequence, out_of_memory
 from stages.errors import RowError, UsageError
 
 _MISMATCH = re.compile(r"features and image tokens do not match\W+tokens:? (\d+)\W+features:? (\d+)")
@@ -38,7 +38,19 @@ class PaddedBatches:
         shapes = _shapes(self._waiting[0])
         batch = [sequence for sequence in self._waiting if _shapes(sequence) == shapes][: self._max_batch]
         self._waiting = [sequence for sequence in self._waiting if sequence not in batch]
-        self._answer(batch)
+        try:
+            self._answer(batch)
+            return
+        except torch.OutOfMemoryError:
+            unanswered = [sequence for sequence in batch if not sequence.done.done()]
+        torch.cuda.empty_cache()
+        if len(batch) == 1:
+            batch[0].done.set_exception(out_of_memory())
+            return
+        self._max_batch = len(batch) // 2
+        for sequence in unanswered:
+            sequence.restart()
+        self._waiting[:0] = unanswered
 
     def _answer(self, batch: list[Sequence]) -> None:
         try:

@@ -9,6 +9,7 @@ from torch import Tensor
 from stages.engines.request import Request, Tile
 from stages.engines.transformers import tiles
 from stages.errors import UsageError
+from stages.lru import Lru
 from stages.meter import Meter
 
 
@@ -29,21 +30,26 @@ def mismatch(tokens: int | str, features: int | str) -> str:
 
 
 class Vision:
-    def __init__(self, model: Any, meter: Meter) -> None:
+    def __init__(self, model: Any, budget: float, meter: Meter) -> None:
+        self._recent: Lru[bytes, Features] = Lru(budget)
         self._model = model
         self._meter = meter
         self._encode = getattr(model, "get_image_features", None) or model.base_model.get_image_features
         self._hidden_size = model.get_input_embeddings().weight.shape[1]
         # Values of `pixel_values` in one call. On a CPU, a small call keeps its activations in the cache.
-        self.batch_values = 2**26 if model.device.type == "cuda" else 2**20
+        self._batch_values = 2**26 if model.device.type == "cuda" else 2**20
         self._output_type: Any = None
         self._as_list = False
 
     def encoder_outputs(self, wanted: list[Tile], like: Request) -> dict[str, Any]:
         """What the model's `forward` takes as `mm_encoder_outputs`."""
-        found: dict[bytes, Features] = {}
-        for batch in self._batches(list({tile.key: tile for tile in wanted}.values())):
-            found |= zip((tile.key for tile in batch), self._run(batch, like), strict=True)
+        found = {tile.key: known for tile in wanted if (known := self._recent.get(tile.key))}
+        new = list({tile.key: tile for tile in wanted if tile.key not in found}.values())
+        for batch in self._batches(new):
+            for tile, encoded in zip(batch, self._run(batch, like), strict=True):
+                found[tile.key] = encoded
+                self._recent.put(tile.key, encoded, sum(part.nbytes for part in (encoded.main, *encoded.deep)))
+        self._meter.count("tiles_reused", len(wanted) - len(new))
         features = [found[tile.key] for tile in wanted]
         main = [feature.main for feature in features]
         output = self._output_type(pooler_output=main if self._as_list else torch.cat(main))
@@ -51,13 +57,23 @@ class Vision:
             output.deepstack_features = list(zip(*(feature.deep for feature in features), strict=True))
         return {"image": output}
 
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def shrink(self, wanted: list[Tile]) -> bool:
+        """Halves the largest call that these tiles would make, unless they already go one by one."""
+        sizes = [sum(tile.pixels.size for tile in batch) for batch in self._batches(wanted) if len(batch) > 1]
+        if sizes:
+            self._batch_values = max(sizes) // 2
+        return bool(sizes)
+
     def _batches(self, wanted: list[Tile]) -> list[list[Tile]]:
         batches: list[list[Tile]] = []
         room = 0
         for tile in wanted:
             if tile.pixels.size > room or tile.pixels.shape[1:] != batches[-1][0].pixels.shape[1:]:
                 batches.append([])
-                room = self.batch_values
+                room = self._batch_values
             batches[-1].append(tile)
             room -= tile.pixels.size
         return batches

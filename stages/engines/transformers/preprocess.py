@@ -1,6 +1,7 @@
 """The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
 
 import difflib
+import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from stages.engines.chunks import chunks_of
 from stages.engines.options import GenerationOptions, ModelOptions
 from stages.engines.request import Array, Layout, Request, Tile
 from stages.engines.transformers import tiles
@@ -73,7 +75,13 @@ class Preprocess:
         record.prompt = unescaped(prompt)
         room = self.context - len(request.token_ids) if self.context else self._generation.max_new_tokens
         options = self._generation.model_copy(update={"max_new_tokens": min(room, self._generation.max_new_tokens)})
-        record.request = replace(request, id=record.id, options=options, reply_start=record.reply_start)
+        chunks = (
+            [] if self._layout is Layout.OPAQUE else chunks_of(request.token_ids, request.tiles, self.image_token_id)
+        )
+        key = hashlib.sha256(repr((prompt, [(view.picture.key, view.box) for view in views])).encode()).digest()
+        record.request = replace(
+            request, id=record.id, options=options, chunks=chunks, key=key, reply_start=record.reply_start
+        )
 
     def spell(self, token_ids: list[int]) -> str:
         runs = [

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from stages.engines.request import Tile
 from stages.engines.transformers import attention
-from stages.engines.transformers.attention import Band, Segment, UnsupportedError
+from stages.engines.transformers.attention import Band, Segment, UnsupportedError, bands_for
+from stages.engines.transformers.budget import Budget
 from stages.engines.transformers.features import Vision
+from stages.engines.transformers.graphs import Graphs
 from stages.engines.transformers.scheduler import Move
 from stages.engines.transformers.sequence import Sequence
 from stages.engines.transformers.tiles import to_device
@@ -20,22 +22,28 @@ from stages.errors import UsageError
 from stages.lru import GIB
 from stages.meter import Meter
 
-_CPU_CACHE_GB = 2
-_GPU_MEMORY_SHARE = 0.7  # of what the weights leave; the rest is for activations
+_BYTES_WORTH_A_CALL = 2**18  # of padding in one layer: reading so much takes as long as one more call to attention
 
 
 class Runner:
-    def __init__(self, model: Any, cache_gb: float | None, meter: Meter) -> None:
+    def __init__(self, model: Any, budget: Budget, meter: Meter) -> None:
+        self.budget = budget
+        self.graphs: Graphs | None = None
+        self._meter = meter
         self.model = model
         self.device: torch.device = model.device
-        self.vision = Vision(model, meter)
+        self.vision = Vision(model, budget.features, meter)
         self._takes = set(inspect.signature(model.forward).parameters)
         self._axes = self.positions([0], {}, []).shape[:-2]  # () for plain positions
-        self.cache = self._allocate(cache_gb)  # [layers, 2, capacity, kv heads, dim]
+        self.cache = self._allocate()  # [layers, 2, capacity, kv heads, dim]
 
     @property
     def capacity(self) -> int:
         return self.cache.shape[2]
+
+    @property
+    def position_axes(self) -> int:
+        return math.prod(self._axes)
 
     def move(self, moves: list[Move]) -> None:
         for source, target, length in moves:
@@ -63,24 +71,24 @@ class Runner:
             blank = np.zeros(max(sequence.prompt_length for sequence in sequences), np.int64)
             rows = [s.request.token_inputs.get(name, blank)[s.stored : s.prompt_length] for s in sequences]
             inputs[name] = self._pack(rows)
-        if wanted := [tile for sequence in sequences for tile in sequence.request.tiles]:
-            inputs["mm_encoder_outputs"] = self.vision.encoder_outputs(wanted, sequences[0].request)
+        if wanted := [tile for sequence in sequences for tile in sequence.request.tiles[sequence.stored_tiles :]]:
+            with self._meter.time("generate.vision"):
+                inputs["mm_encoder_outputs"] = self.vision.encoder_outputs(wanted, sequences[0].request)
         targets = self._pack([np.arange(s.base + s.past, s.base + s.past + s.length) for s in segments])[0]
         logits = self._forward(attention.Prefill(self.cache, segments, targets), **inputs)[0]
         for sequence, position in zip(sequences, positions, strict=True):
-            sequence.stored = sequence.prompt_length
-            sequence.position = tuple(position[..., -1].flatten().tolist())
+            sequence.first_position = tuple((position[..., -1] + 1).flatten().tolist())
         return logits
 
     def decode(self, sequences: list[Sequence], width: int) -> Tensor:
         """Feeds the sequences, which fill the first slots, their latest tokens. Returns [sequences, vocabulary]."""
-        rows = [(s.tokens[-1], s.stored, *(axis + 1 for axis in s.position)) for s in sequences]
-        state = to_device(np.array(rows).T.copy(), self.device)
-        logits = self.step(state, width, [Band(0, len(rows), max(sequence.stored for sequence in sequences) + 1)])
-        for sequence, row in zip(sequences, rows, strict=True):
-            sequence.stored += 1
-            sequence.position = row[2:]
-        return logits
+        rows = [(s.tokens[-1], s.stored, *(axis + len(s.tokens) - 1 for axis in s.first_position)) for s in sequences]
+        state = np.array(rows).T.copy()
+        if self.graphs:
+            return self.graphs(state, width)
+        # On a GPU a call costs more than any padding.
+        slack = math.inf if self.device.type == "cuda" else _BYTES_WORTH_A_CALL / self.cache[0, :, 0].nbytes
+        return self.step(to_device(state, self.device), width, bands_for([s.stored + 1 for s in sequences], slack))
 
     def step(self, state: Tensor, width: int, bands: list[Band]) -> Tensor:
         """One decode step. `state` is [2 + position axes, rows]: tokens, stored lengths, positions."""
@@ -105,7 +113,7 @@ class Runner:
     def _pack(self, rows: list[Any]) -> Tensor:
         return to_device(np.atleast_2d(np.concatenate(rows, axis=-1)), self.device)
 
-    def _allocate(self, cache_gb: float | None) -> Tensor:
+    def _allocate(self) -> Tensor:
         survey = attention.Survey()
         self._forward(survey, input_ids=self._pack([[0]]), position_ids=self._pack([self.positions([0], {}, [])]))
         layers = self.model.config.get_text_config().num_hidden_layers
@@ -113,14 +121,13 @@ class Runner:
             raise UnsupportedError("its layers do not all keep keys and values of one shape")
         ((heads, dim),) = survey.shapes
         dtype = self.model.dtype
-        on_gpu = self.device.type == "cuda"
-        if cache_gb is None:
-            cache_gb = _GPU_MEMORY_SHARE * torch.cuda.mem_get_info(self.device)[0] / GIB if on_gpu else _CPU_CACHE_GB
-        shape = layers, 2, max(1, int(cache_gb * GIB) // (layers * 2 * heads * dim * dtype.itemsize)), heads, dim
+        shape = layers, 2, max(1, int(self.budget.kv_cache) // (layers * 2 * heads * dim * dtype.itemsize)), heads, dim
         try:
-            if on_gpu:
+            if self.device.type == "cuda":
                 return torch.zeros(shape, dtype=dtype, device=self.device)
             # numpy's zeros take up memory only as they are written to.
             return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
         except (MemoryError, torch.OutOfMemoryError):
-            raise UsageError(f"resources.kv_cache_gb: {cache_gb:g} GB do not fit beside the model") from None
+            raise UsageError(
+                f"resources.kv_cache_gb: {self.budget.kv_cache / GIB:.1f} GB do not fit beside the model"
+            ) from None

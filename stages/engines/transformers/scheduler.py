@@ -6,9 +6,13 @@ many slots to short rows and few to long ones.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
+from stages.engines.request import Chunk
 from stages.engines.transformers.sequence import Sequence
+
+_WORTH_WAITING = 24  # shared tokens
 
 
 class Move(NamedTuple):
@@ -24,7 +28,12 @@ def bucket(size: int, smallest: int = 1) -> int:
 
 
 class Scheduler:
-    def __init__(self, capacity: int, max_batch: int, prefill_tokens: int) -> None:
+    def __init__(
+        self, capacity: int, max_batch: int, prefill_tokens: int, known: Callable[[Sequence], list[Chunk]] | None = None
+    ) -> None:
+        """`known` gives the leading chunks of a prompt that need no computing."""
+        self._known = known
+        self.prefill_rows = max_batch
         self.capacity = capacity
         self.max_batch = max_batch
         self.prefill_tokens = prefill_tokens
@@ -40,16 +49,32 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Gives slots to waiting sequences, in order of arrival, for as many as one prefill takes."""
         admitted: list[Sequence] = []
+        held: list[Sequence] = []  # they will find their prefix ready if they wait for this prefill
+        computing: set[bytes] = set()
         budget = self.prefill_tokens
-        while self.waiting and len(self.running) < self.max_batch:
+        while self.waiting and len(self.running) < self.max_batch and len(admitted) < self.prefill_rows:
             sequence = self.waiting[0]
-            if (admitted and sequence.prompt_length > budget) or not self._make_room(sequence):
+            chunks = sequence.request.chunks
+            ready = max((chunk.end for chunk in self._known(sequence)), default=0) if self._known else 0
+            if self._known and any(chunk.key in computing and chunk.end - ready >= _WORTH_WAITING for chunk in chunks):
+                held.append(self.waiting.popleft())
+                continue
+            if (admitted and sequence.prompt_length - ready > budget) or not self._make_room(sequence):
                 break
-            budget -= sequence.prompt_length
+            budget -= sequence.prompt_length - ready
+            computing.update(chunk.key for chunk in chunks)
             sequence.slot = len(self.running)
             self.running.append(self.waiting.popleft())
             admitted.append(sequence)
+        self.waiting.extendleft(reversed(held))
         return admitted
+
+    def requeue(self, sequences: list[Sequence]) -> None:
+        """Sends running sequences back to the head of the queue, to start over."""
+        self.release(sequences)
+        for sequence in reversed(sequences):
+            sequence.restart()
+            self.waiting.appendleft(sequence)
 
     def release(self, sequences: list[Sequence]) -> None:
         """Frees the sequences' slots, and closes the gaps with the last of the others."""

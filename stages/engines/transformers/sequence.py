@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from stages.engines.request import Request
+from stages.errors import RowError
 from stages.record import FinishReason
 
 Completion = tuple[list[int], FinishReason]
@@ -16,7 +17,9 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)  # generated so far
     slot: int = -1
     stored: int = 0  # tokens whose keys and values are in the slot
-    position: tuple[int, ...] = ()  # of the last stored token, on each of the model's axes
+    stored_tiles: int = 0  # of the prompt's, those that the slot had before its prefill
+    first_position: tuple[int, ...] = ()  # of the first generated token, on each of the model's axes
+    ran_out_alone: bool = False  # of memory
 
     @property
     def prompt_length(self) -> int:
@@ -26,3 +29,14 @@ class Sequence:
     def full_length(self) -> int:
         """The most that it can need of the cache."""
         return self.prompt_length + self.request.options.max_new_tokens
+
+    def keep_step(self) -> None:
+        """Counts all but the latest token as stored. Until this is called, a step that failed can be run again."""
+        self.stored = self.prompt_length + len(self.tokens) - 1
+
+    def restart(self) -> None:
+        self.tokens, self.slot, self.stored, self.stored_tiles = [], -1, 0, 0
+
+
+def out_of_memory() -> RowError:
+    return RowError("out_of_memory", "the device has too little memory for this row alone; lower resources.kv_cache_gb")

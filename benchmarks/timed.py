@@ -1,0 +1,92 @@
+"""Times a real run of panscan apart from its start-up.
+
+Reading waits until every actor has loaded, so no stage can work ahead during start-up. The clock runs from then to the
+last commit.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pipeline import Config
+from pipeline.block import Block
+from pipeline.job import Job
+from pipeline.read import Work
+from pipeline.resources import Plan
+from pipeline.run import Run
+from stages.fetch import Fetch
+from stages.meter import Meter
+from stages.record import AsyncStage, Record, Reply, Stage
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    startup: float  # and shut-down
+    manifest: dict[str, Any]
+
+
+class GatedJob(Job):
+    """For pools of a set size."""
+
+    @property
+    def _gate(self) -> Path:
+        return Path(self.config.output.path + "-gate")
+
+    def read(self, work: Work, block_rows: int) -> Iterator[Block]:
+        pools = self.config.resources
+        actors = sum(size or 1 for size in (pools.fetch_actors, pools.cpu_actors, pools.engine_actors))
+        while len(list(self._gate.glob("ready-*"))) < actors:
+            time.sleep(0.02)
+        (self._gate / f"opened-{time.time()}").touch()
+        return super().read(work, block_rows)
+
+    def fetch(self, meter: Meter) -> Fetch:
+        return self._ready(super().fetch(meter))
+
+    def cpu_stages(self, meter: Meter) -> list[Stage]:
+        return self._ready(self.ungated_cpu_stages(meter))
+
+    def engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+        return self._ready(self.ungated_engine(plan, meter))
+
+    def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
+        return super().cpu_stages(meter)
+
+    def ungated_engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+        return super().engine(plan, meter)
+
+    def _ready(self, built: Any) -> Any:
+        self._gate.mkdir(exist_ok=True)
+        (self._gate / f"ready-{os.getpid()}").touch()
+        return built
+
+
+class NoEngine:
+    name = "generate"
+
+    async def __call__(self, record: Record) -> None:
+        record.reply = Reply("", "stop", record.request.token_ids if record.request else [], [])
+        record.request = None
+
+
+class NoEngineJob(GatedJob):
+    def ungated_engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+        return NoEngine()
+
+
+def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:
+    """The output folder must be new."""
+    start = time.time()
+    result = Run(config, job_type=job_type).execute()
+    whole = time.time() - start
+    assert not result.failed, result.errors
+    manifest = json.loads(Path(config.output.path, "run.json").read_text())
+    opened = min(float(path.name[7:]) for path in Path(config.output.path + "-gate").glob("opened-*"))
+    seconds = datetime.fromisoformat(manifest["timings"]["last_commit"]).timestamp() - opened
+    return Timing(seconds, whole - seconds, manifest)
