@@ -77,7 +77,6 @@ def main() -> None:
                 "resources": pools | {"block_rows": arguments.block_rows},
             }
             timing = timed_run(Config.model_validate(settings), NoEngineJob)
-            print(timing.manifest["timings"]["stages"])
             rates["panscan"].append(len(paths) / timing.seconds)
             rates["bare loop"].append(bare_rate(model, paths, cores, {}))
             unscaled = {"do_rescale": False, "do_normalize": False}

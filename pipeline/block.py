@@ -26,12 +26,14 @@ class Block:
         arrays: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(self, protocol=5, buffer_callback=arrays.append)
         pieces = [memoryview(pickled), *(array.raw() for array in arrays)]
-        body = b"".join(part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT)))
+        parts = [np.frombuffer(part, np.uint8) for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT))]
+        body = pa.allocate_buffer(sum(map(len, parts)))  # Arrow's pool has memory that is already paged in
+        np.concatenate(parts, out=np.frombuffer(body, np.uint8))
         offsets = pa.py_buffer(np.array([0, len(body)], np.int64))
         return pa.table(
             {
                 "sizes": pa.array([[len(piece) for piece in pieces]], pa.list_(pa.int64())),
-                "body": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(body)]),
+                "body": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body]),
             }
         )
 

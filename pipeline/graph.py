@@ -17,11 +17,18 @@ from pipeline.job import Job
 from pipeline.read import Work
 from pipeline.resources import READER_CPUS, Plan, Pool
 
+# By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
+_ONE_CORE_OF_IMAGES = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
 
 def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Dataset:
     """Without `eager`, an actor loads its part of the model only once a sound row reaches it."""
 
-    def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, gpus: float = 0) -> Any:
+    def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
         strategy = ray.data.ActorPoolStrategy(
             size=pool.actors,
             max_concurrent_calls_per_actor=pool.calls,
@@ -33,9 +40,9 @@ def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Datas
             fn_constructor_args=(stages, eager),
             compute=strategy,
             num_cpus=plan.cpus_per_actor,
-            num_gpus=gpus,
             batch_size=1,  # one block
             batch_format="pyarrow",
+            **more,
         )
 
     source = _Source(job, work, plan.block_rows)
@@ -43,8 +50,8 @@ def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Datas
     with ray.data.DataContext.current(_context()):
         rows = ray.data.read_datasource(source, override_num_blocks=len(work), num_cpus=READER_CPUS, compute=readers)
         rows = through(rows, FetchActor, job.fetch, plan.fetch)
-        rows = through(rows, CpuActor, job.cpu_stages, plan.cpu)
-        return through(rows, EngineActor, partial(job.engine, plan), plan.engine, plan.gpus_per_engine)
+        rows = through(rows, CpuActor, job.cpu_stages, plan.cpu, runtime_env={"env_vars": _ONE_CORE_OF_IMAGES})
+        return through(rows, EngineActor, partial(job.engine, plan), plan.engine, num_gpus=plan.gpus_per_engine)
 
 
 # Ray shows these names in its dashboard and as process titles.

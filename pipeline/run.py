@@ -4,6 +4,7 @@ import secrets
 import tempfile
 import time
 import traceback
+from contextlib import closing
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -89,8 +90,8 @@ class Run:
             progress.begin(self._job.checkpoint.name, plan, self._log)
             if not self._output.parts("data") and not self._output.parts("errors"):
                 self._begin()
-            sink = Sink(self._config.output, self._manifest.run_id, self._tally)
-            drain(graph.build(self._job, work, plan, eager=not only_retries), sink, self._begin, progress.update)
+            with closing(Sink(self._config.output, self._manifest.run_id, self._tally, plan.readers // 2)) as sink:
+                drain(graph.build(self._job, work, plan, eager=not only_retries), sink, self._begin, progress.update)
             self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
             self._bottleneck = find_bottleneck(self._tally.readings, plan)
 

@@ -1,4 +1,4 @@
-"""The write stage. The driver gathers references to finished blocks, and Ray tasks commit them as parts."""
+"""The write stage. The driver gathers references to finished blocks, and writers commit them as parts."""
 
 import time
 from collections import Counter
@@ -65,8 +65,18 @@ def write_part(options: OutputOptions, name: str, *tables: pa.Table) -> float:
     return time.perf_counter() - start
 
 
+class Writer:
+    """An actor, since Ray ends idle task workers, and each new one spends two seconds on its imports."""
+
+    def count(self, table: pa.Table) -> Tally:
+        return tally_block(table)
+
+    def write(self, options: OutputOptions, name: str, *tables: pa.Table) -> float:
+        return write_part(options, name, *tables)
+
+
 class Sink:
-    def __init__(self, options: OutputOptions, run_id: str, tally: Tally) -> None:
+    def __init__(self, options: OutputOptions, run_id: str, tally: Tally, writers: int) -> None:
         import ray
 
         self._ray = ray
@@ -74,8 +84,8 @@ class Sink:
         self._run_id = run_id
         self._tally = tally
         # They ask for no CPU, because the actors and the readers may hold them all.
-        self._count = ray.remote(num_cpus=0, max_retries=8)(tally_block)
-        self._write = ray.remote(num_cpus=0, max_retries=8, retry_exceptions=[OSError])(write_part)
+        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8, max_concurrency=4)(Writer)
+        self._writers = [actor.remote() for _ in range(writers)]
         self._parts = 0
         self._blocks: list[Any] = []
         self._bytes = 0
@@ -90,7 +100,7 @@ class Sink:
         self._bytes += size
         if self._bytes >= _PART_BYTES or len(self._blocks) >= _PART_BLOCKS:
             self._commit()
-        self._counting.append(self._count.remote(block))
+        self._counting.append(self._writer.count.remote(block))
 
     def poll(self) -> None:
         if time.monotonic() >= self._due:
@@ -101,11 +111,20 @@ class Sink:
         self._commit()
         self._collect(timeout)
 
+    def close(self) -> None:
+        for writer in self._writers:
+            self._ray.kill(writer)
+
+    @property
+    def _writer(self) -> Any:
+        return self._writers[self._parts % len(self._writers)]
+
     def _commit(self) -> None:
         blocks, self._blocks, self._bytes = self._blocks, [], 0
         if blocks:
             self._parts += 1
-            self._writing.append(self._write.remote(self._options, f"part-{self._run_id}-{self._parts:05}", *blocks))
+            write = self._writer.write.options(retry_exceptions=[OSError])
+            self._writing.append(write.remote(self._options, f"part-{self._run_id}-{self._parts:05}", *blocks))
 
     def _collect(self, timeout: float | None) -> None:
         written, self._writing = self._ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)

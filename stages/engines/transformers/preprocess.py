@@ -23,6 +23,7 @@ from stages.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.record import Box, Picture, Record
 
 _CACHE_BYTES = 128 * MIB
+_CACHE_TOKENS = 2**16
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 _TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
@@ -53,6 +54,8 @@ class Preprocess:
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.image_token_id: int | None = getattr(config, "image_token_id", None)
         self._recent: Lru[Hashable, tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
+        self._recent_texts: Lru[Hashable, Any] = Lru(_CACHE_TOKENS)
+        self._image_arguments: dict[str, Any] | None = None  # as the processor hands them to its image step
         if getattr(processor.image_processor, "do_pan_and_scan", None):
             raise UsageError(
                 "the checkpoint's processor config turns pan and scan on: remove that, and set pan_and_scan.enabled"
@@ -135,32 +138,42 @@ class Preprocess:
         tokenizer = self._processor.tokenizer
         # The rule of `apply_chat_template(tokenize=True)`: the tokenizer adds its tokens unless the template did.
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        arguments = self._arguments | {"return_tensors": "pt"} | ({"add_special_tokens": False} if has_bos else {})
+        arguments = self._arguments | ({"add_special_tokens": False} if has_bos else {})
         if self._layout is Layout.OPAQUE or not views:
             found: list[Tile] = []
             images = [[view.pixels() for view in views]] if views else None
-            outputs = self._processor(text=prompt, images=images, **arguments)
+            outputs = self._processor(text=prompt, images=images, return_tensors="pt", **arguments)
         else:
             found, outputs = self._process_by_view(prompt, views, arguments)
-        token_ids = outputs.pop("input_ids")[0].tolist()
+        token_ids = np.asarray(outputs.pop("input_ids")[0]).tolist()
         outputs.pop("attention_mask", None)
-        token_inputs = {name: outputs.pop(name)[0].numpy() for name in _TOKEN_INPUTS if name in outputs}
+        token_inputs = {name: np.asarray(outputs.pop(name)[0]) for name in _TOKEN_INPUTS if name in outputs}
         rest = {name: np.asarray(value) for name, value in outputs.items()}
         count = token_ids.count(self.image_token_id)
         return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
 
     def _process_by_view(self, prompt: str, views: list[_View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
-        """Calls the processor, with its image step run on one view at a time so that a repeated view costs nothing."""
-        found: list[Tile] = []
+        """Runs the processor's image step one view at a time, apart from its text step, so that neither is repeated."""
+        if self._image_arguments is None:
+            self._text_step(self._marker, views[:1], arguments, None)
+            self._recent.clear()
+        prepared = [self._prepare(view, self._image_arguments or {}) for view in views]
+        placeholders = tuple(placeholder for _, placeholder in prepared)
+        if (outputs := self._recent_texts.get((prompt, placeholders))) is None:
+            outputs = self._text_step(prompt, views, arguments, placeholders)
+            self._recent_texts.put((prompt, placeholders), outputs, len(outputs["input_ids"][0]))
+        return [tile for view_tiles, _ in prepared for tile in view_tiles], dict(outputs)
 
+    def _text_step(
+        self, prompt: str, views: list[_View], arguments: dict[str, Any], placeholders: tuple[str, ...] | None
+    ) -> Any:
         def process_images(_images: Any, **image_arguments: Any) -> tuple[dict[str, Any], list[str]]:
-            prepared = [self._prepare(view, image_arguments) for view in views]
-            found.extend(tile for view_tiles, _ in prepared for tile in view_tiles)
-            return {}, [placeholder for _, placeholder in prepared]
+            self._image_arguments = image_arguments
+            return {}, list(placeholders or (self._prepare(view, image_arguments)[1] for view in views))
 
         self._processor._process_images = process_images
         try:  # outside its image step, the processor only counts the images
-            return found, self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
+            return self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
         finally:
             del self._processor._process_images
 
@@ -172,7 +185,7 @@ class Preprocess:
         as_bytes = self._levels is not None
         outputs, (placeholder,) = self._image_step(view.pixels(), arguments | (_UNSCALED if as_bytes else {}))
         tokens = placeholder.count(self._processor.tokenizer.convert_ids_to_tokens(self.image_token_id))
-        found = tiles.split(outputs, self._layout, tokens, as_bytes)
+        found = tiles.split(outputs, self._layout, tokens, as_bytes, hashlib.sha256(repr(key).encode()).digest())
         self._recent.put(key, (found, placeholder), sum(tile.pixels.nbytes for tile in found))
         return found, placeholder
 

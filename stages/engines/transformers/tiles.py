@@ -25,19 +25,20 @@ def layout_of(outputs: Mapping[str, Any]) -> Layout:
     return Layout.OPAQUE
 
 
-def split(outputs: Mapping[str, Any], layout: Layout, tokens: int, as_bytes: bool) -> list[Tile]:
-    """The tiles of one image, which has `tokens` image tokens in all."""
+def split(outputs: Mapping[str, Any], layout: Layout, tokens: int, as_bytes: bool, source: bytes) -> list[Tile]:
+    """The tiles of one image, which has `tokens` image tokens in all. `source` is a hash of what it was made from."""
     pixels = outputs["pixel_values"].to(torch.uint8 if as_bytes else torch.float32).contiguous().numpy()
     if layout is Layout.PATCHES:
-        return [_tile(pixels, tokens, tuple(outputs["image_grid_thw"][0].tolist()))]
-    pixels = pixels.reshape(-1, 1, *pixels.shape[-3:])
-    return [_tile(tile, tokens // len(pixels), ()) for tile in pixels]
-
-
-def _tile(pixels: Array, tokens: int, grid: tuple[int, ...]) -> Tile:
-    digest = hashlib.sha256(repr((pixels.shape, grid)).encode())
-    digest.update(pixels.data)
-    return Tile(digest.digest(), pixels, tokens, grid)
+        return [Tile(source, pixels, tokens, tuple(outputs["image_grid_thw"][0].tolist()))]
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    if len(pixels) == 1:
+        return [Tile(source, pixels, tokens)]
+    # Different images can share a tile, such as a page's blank margin, so these go by their own pixels.
+    tiles = pixels[:, None]
+    return [
+        Tile(hashlib.sha256(tile.data).digest() + repr(tile.shape).encode(), tile, tokens // len(tiles))
+        for tile in tiles
+    ]
 
 
 def join(tiles: list[Tile], like: Request, device: torch.device) -> dict[str, torch.Tensor]:
