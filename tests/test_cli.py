@@ -19,6 +19,9 @@ def test_smolvlm_captions_real_photos_as_generate_does(tmp_path):
     assert (run.returncode, run.stdout) == (0, ""), run.stderr
     assert "2 of 2 row(s) done, 0 failed" in run.stderr
     assert not [line for line in run.stderr.splitlines() if "INFO" in line or "WARN" in line or ".cc:" in line]
+    assert "The engine was busy" in run.stderr
+    assert manifest(tmp_path)["bottleneck"]["stage"] == "generate"
+    assert {"fetch", "decode", "preprocess", "generate", "write"} <= manifest(tmp_path)["timings"]["stages"].keys()
     assert manifest(tmp_path)["notices"] == []
     assert len(manifest(tmp_path)["model_commit"]) == 40
     shown = panscan("show", tmp_path).stdout

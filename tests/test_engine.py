@@ -15,14 +15,9 @@ from stages.errors import RowError
 from tests import oracle
 from tests.chats import PHOTOS, as_row, generated_chats, image, picture, turn
 from tests.families import SMOLVLM
-from tests.harness import Harness
+from tests.harness import Harness, check_against_generate, completions
 
 CHAT = [turn("user", image(picture(1)), "what is this")]
-
-
-def completions(records):
-    assert [record.failure for record in records] == [None] * len(records)
-    return [record.reply.completion_token_ids for record in records]
 
 
 @pytest.fixture
@@ -46,16 +41,6 @@ def no_fast_path(monkeypatch):
     monkeypatch.setattr(engine_module, "fast_runner", refuse)
 
 
-def check_against_generate(name, chats, limits, resources, **processor):
-    harness = Harness(name, model_={"processor": processor}, resources=resources)
-    records = [harness.record(as_row(chat), str(n), max_new_tokens=limits[n]) for n, chat in enumerate(chats)]
-    ours = completions(harness.answer(records))
-    prepared = [oracle.inputs(name, chat, **processor) for chat in chats]
-    assert [record.reply.prompt_token_ids for record in records] == [p["input_ids"][0].tolist() for p in prepared]
-    assert ours == [oracle.completion(name, inputs, limit) for inputs, limit in zip(prepared, limits, strict=True)]
-    return harness.meter.take()
-
-
 @pytest.mark.parametrize("resources", [{"max_batch": 3}, {"kv_cache_gb": 0.001}], ids=["few slots", "little memory"])
 def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint, prefills_mid_decode, resources):
     limits = [40, 3, 17, 1, 25, 60, 9, 30] * 2
@@ -64,6 +49,7 @@ def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint
     assert len(prefills_mid_decode) >= 5
 
 
+@pytest.mark.real_weights
 def test_smolvlm_rows_that_arrive_mid_decode_get_the_tokens_of_generate(prefills_mid_decode):
     cat, rocket = (Image.open(PHOTOS / name).convert("RGB") for name in ("cat.jpg", "rocket.jpg"))
     chats = [
