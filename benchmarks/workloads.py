@@ -45,12 +45,12 @@ def build(name: str, folder: Path, photos: Path | None) -> Workload:
     path, one_tile = folder / f"{name}.jsonl", {"do_image_splitting": False}
     if name == "pages":
         _write(path, [(page, "Convert this page to docling.") for page in _pages(folder)])
-        return Workload(name, path, GRANITE, {}, 1024, [3, 1], 0.33)
+        return Workload(name, path, GRANITE, {}, 1024, [2, 1], 0.33)
     images = sorted(photos.iterdir()) if photos else _cut_outs(folder)
     if name == "captions":
         asks = ["Describe this photo in one sentence.", "Describe this photo in detail."]
         _write(path, [(image, asks[number % 2]) for number, image in enumerate(images)])
-        return Workload(name, path, SMOLVLM, one_tile, 96, [32, 16, 4], 0.27)
+        return Workload(name, path, SMOLVLM, one_tile, 96, [32, 16], 0.27)
     _write(path, [(image, question) for question in QUESTIONS for image in images[:4]])
     return Workload(name, path, SMOLVLM, one_tile, 16, [24, 6, 1], 0.27)
 
@@ -72,9 +72,9 @@ def _cut_outs(folder: Path) -> list[Path]:
 
 
 def _pages(folder: Path) -> list[Path]:
-    """A short page, a middling one and a long one, as PNG."""
+    """A short page and a longer one with a table, as PNG."""
     rng, styles, story = random.Random(0), getSampleStyleSheet(), []
-    for title, paragraphs, table_rows in (("Summary", 1, 0), ("Stores", 3, 4), ("The year in the fields", 7, 8)):
+    for title, paragraphs, table_rows in (("Summary", 1, 0), ("Stores", 4, 4)):
         story.append(Paragraph(title, styles["Heading1"]))
         for _ in range(paragraphs):
             months = ["March", "June", "August", "October"]

@@ -83,6 +83,9 @@ def _embedded() -> Iterator[None]:
                     )
             finally:
                 daemons = set(psutil.Process().children()) - others
+            # It polls every log file to send us lines that we do not show, on cores that a CPU engine needs.
+            if node := ray._private.worker._global_node:
+                node.kill_log_monitor(check_alive=False)
             yield
     finally:
         started = set(daemons)

@@ -7,8 +7,8 @@ from stages.lru import MIB
 from stages.record import Record
 
 _WINDOW_ROWS = 1024
-_WINDOW_BYTES = 64 * MIB
-_BLOCK_BYTES = 32 * MIB
+_WINDOW_BYTES = 32 * MIB
+_BLOCK_BYTES = 16 * MIB
 _STRETCH = 4  # how many times its usual rows a block may take, to keep a group whole
 
 

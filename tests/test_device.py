@@ -103,6 +103,7 @@ def test_prepacked_weights_give_the_same_logits(checkpoint, monkeypatch):
     inputs, packed = oracle.inputs(name, generated_chats(2)[1]), copy.deepcopy(oracle.model(name))
     with torch.inference_mode():
         assert cpu_kernels.prepack(packed)
+        assert {layer.gelu for name, layer in packed.named_modules() if name.endswith("fc1")} == {"tanh"}
         torch.testing.assert_close(packed(**inputs).logits, oracle.model(name)(**inputs).logits, atol=1e-3, rtol=1e-3)
 
 

@@ -35,7 +35,7 @@ def tiles_of(name, pixels):
 
 @pytest.mark.parametrize("family", FAST_FAMILIES)
 def test_two_images_of_one_size_under_one_prompt_share_nothing_that_they_change(checkpoint, family):
-    chats = [[turn("user", image(picture(seed)), "describe this photo " * 12)] for seed in (1, 2, 1)]
+    chats = [[turn("user", image(picture(seed)), "what is this")] for seed in (1, 2, 1)]
     (first, second, again), counts = answer(checkpoint(family), chats)
     assert first == again != second
     assert counts["replies_reused"] == 1
