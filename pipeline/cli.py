@@ -11,7 +11,7 @@ from pipeline.config_file import load_config
 from pipeline.export import formats
 from pipeline.export.destination import Destination
 from pipeline.output import Output
-from pipeline.result import RunFailedError
+from pipeline.result import IncompleteError, RunFailedError
 from pipeline.run import run as run_job
 from pipeline.show import show_results, show_row
 from pipeline.terminal import say
@@ -90,6 +90,9 @@ def main() -> None:
     except UsageError as error:
         say(f"panscan: {redact(str(error))}")
         sys.exit(2)
+    except IncompleteError as error:
+        say(f"panscan: {error}.")
+        sys.exit(1)
     except RunFailedError as error:
         say(f"panscan: the run failed: {error}. The committed rows are kept, and running it again does the rest.")
         sys.exit(1)

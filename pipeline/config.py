@@ -24,3 +24,7 @@ class Config(Options):
     decode: DecodeOptions = DecodeOptions()
     resources: ResourceOptions = ResourceOptions()
     max_failed_fraction: float = Field(0.5, ge=0, le=1)
+
+    def named_columns(self) -> set[str]:
+        """The input's columns that sections other than `input` name."""
+        return self.prompt.columns() - {"row"}

@@ -77,6 +77,8 @@ def _value(key: str, text: str) -> Any:
     """A YAML value, except that a key for text takes it as typed: a prompt may hold `: `, ` #` or `{{`."""
     field = dict(_fields(Config)).get(key)
     kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    if key == "input.delimiter" and text == r"\t":
+        return "\t"
     takes_text = str in kinds or key == "generation.stop"
     takes_list = takes_text and not set(kinds) <= {str, type(None), str | None}
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""

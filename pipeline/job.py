@@ -10,10 +10,14 @@ from pipeline.read import Work, read_blocks
 from pipeline.resources import Plan
 from stages.decode import Decode
 from stages.engines.checkpoint import Checkpoint
+from stages.errors import RowError
 from stages.fetch import Fetch
+from stages.lru import GIB
 from stages.meter import Meter
 from stages.pan_and_scan import PanAndScan
 from stages.record import AsyncStage, Record, Stage
+
+_MOST_EMBEDDED = GIB
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,5 @@ class Shed:
                 picture.pixels.save(page := io.BytesIO(), "PNG", compress_level=3)
                 picture.data = page.getvalue()
             picture.pixels = None
+        if sum(len(picture.data or b"") for picture in record.images) > _MOST_EMBEDDED:
+            raise RowError("too_large", "the row's images come to over 1 GiB, more than one parquet row should embed")

@@ -1,6 +1,7 @@
 """`run.json`: what made an output folder, and how its last run went."""
 
 import json
+from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any, Literal
 
@@ -40,6 +41,7 @@ class Manifest(BaseModel):
             config=resolved(config),
             model_commit=checkpoint.commit,
             versions=versions,
+            timings={"started": datetime.now(UTC).isoformat(timespec="seconds")},
         )
 
     @classmethod

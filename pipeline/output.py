@@ -1,15 +1,17 @@
 """The output folder, on any fsspec store. A file appears in it whole or not at all."""
 
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
+from pipeline.row_groups import write_rows, write_tables
 from stages.address import locate, redact, redact_address, resolve, scheme_of
 from stages.errors import UsageError, first_line
 from stages.options import Options
@@ -57,15 +59,23 @@ class Output:
             raise UsageError(f"cannot read {self}: {redact(first_line(error))}") from None
 
     def write(self, name: str, content: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(content)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
         path = f"{self._root}/{name}"
         if not self._local:  # an object store shows an object only once it is complete
-            self._store.pipe_file(path, content)
+            with tempfile.NamedTemporaryFile() as staged:
+                yield staged.file
+                staged.flush()
+                self._store.put_file(staged.name, path)
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
         draft = f"{self._root}/.draft-{uuid.uuid4().hex}"  # outside the folders that readers list
         try:
             with open(draft, "wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(draft, path)
@@ -94,19 +104,23 @@ class Output:
         names = self.names(folder)
         return [f"{folder}/{n}" for n in names if n.endswith(".parquet") and n != _EMPTY and not n.startswith(".")]
 
-    def write_part(self, folder: Folder, name: str, table: pa.Table) -> None:
-        self.write(f"{folder}/{name}.parquet", _as_parquet(table))
+    def write_part(self, folder: Folder, name: str, rows: Iterable[dict[str, Any]], schema: pa.Schema) -> None:
+        with self.writing(f"{folder}/{name}.parquet") as file:
+            write_rows(file, rows, schema)
         self.remove(f"{folder}/{_EMPTY}")
 
     def clear(self, folder: Folder, schema: pa.Schema) -> None:
-        self.write(f"{folder}/{_EMPTY}", _as_parquet(schema.empty_table()))
+        with self.writing(f"{folder}/{_EMPTY}") as file:
+            write_tables(file, [schema.empty_table()], schema)
         for part in self.parts(folder):
             self.remove(part)
 
     def batches(self, part: str, columns: list[str] | None = None, rows: int = 8192) -> Iterator[pa.RecordBatch]:
         try:
             with self._store.open(f"{self._root}/{part}", "rb") as stream:
-                yield from pq.ParquetFile(stream).iter_batches(rows, columns=columns, use_threads=False)
+                file = pq.ParquetFile(stream)
+                for group in range(file.num_row_groups):  # a batch over several could have any size
+                    yield from file.iter_batches(rows, [group], columns, use_threads=False)
         except pa.ArrowInvalid as error:
             raise UsageError(
                 f"{self}/{part} is damaged ({first_line(error)}); delete it, and run the job again"
@@ -123,9 +137,3 @@ class Output:
         for part in self.parts(folder):
             for batch in self.batches(part, columns, 64 if heavy else 8192):
                 yield from batch.to_pylist()
-
-
-def _as_parquet(table: pa.Table) -> bytes:
-    buffer = pa.BufferOutputStream()
-    pq.write_table(table, buffer, compression="zstd")
-    return buffer.getvalue().to_pybytes()

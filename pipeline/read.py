@@ -37,11 +37,11 @@ def read_blocks(work: Work, config: Config, block_rows: int) -> Iterator[Block]:
 def read_records(work: Work, config: Config) -> Iterator[Record]:
     compose = Compose(config.input, config.prompt)
     left = len(work.keys)
-    for row_id, row in read_shard(work.shard, config.input):
+    for row_id, row in read_shard(work.shard, config):
         key = np.array([key_of(row_id)], "S16")
         if work.keys[work.keys.searchsorted(key)[0] % len(work.keys)] != key[0]:
             continue
-        record = Record(row_id)
+        record = Record(row_id, generation=row.generation)
         if row.error:
             record.fail("read", row.error)
         else:

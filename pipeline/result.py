@@ -17,3 +17,7 @@ class RunResult:
 
 class RunFailedError(Exception):
     """The job stopped for a cause that is neither one row nor the config. What was committed stays."""
+
+
+class IncompleteError(Exception):
+    """A command did what it could, which was not all that it was asked."""

@@ -13,7 +13,7 @@ from pipeline.read import Work
 from pipeline.survey import Survey
 from stages.errors import UsageError
 
-_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi")
+_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
 
 
 @dataclass(frozen=True)

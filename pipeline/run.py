@@ -47,7 +47,6 @@ class Run:
         self._job = job_type(config, self._earlier.checkpoint if self._earlier else find_checkpoint(config.model))
         now = datetime.now(UTC)
         self._manifest = Manifest.start(f"{now:%Y%m%dT%H%M%S}-{secrets.token_hex(3)}", config, self._job.checkpoint)
-        self._manifest.timings["started"] = now.isoformat(timespec="seconds")
         self._tally = Tally()
         self._tally.readings.notices += self._survey.notices
         self._log = Path(tempfile.gettempdir(), f"panscan-{self._manifest.run_id}.log")
@@ -139,7 +138,9 @@ class Run:
         manifest, tally = self._manifest, self._tally
         manifest.status = status
         rows = {"rows": self._survey.rows, "done": self._skipped + tally.done, "failed": tally.failed}
-        manifest.counts = rows | {"skipped": self._skipped} | dict(sorted(tally.readings.counts.items()))
+        manifest.counts = (
+            rows | {"skipped": self._skipped, "chats": self._survey.chats} | dict(sorted(tally.readings.counts.items()))
+        )
         manifest.errors = dict(tally.causes.most_common())
         manifest.timings["seconds"] = round(time.monotonic() - self._started, 3)
         manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}

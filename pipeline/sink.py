@@ -59,9 +59,9 @@ def write_part(options: OutputOptions, name: str, *tables: pa.Table) -> float:
     output = Output(options.path)
     records = sorted((record for table in tables for record in Block.from_arrow(table).records), key=lambda r: r.id)
     if results := [schema.data_row(record, options) for record in records if not record.failure]:
-        output.write_part("data", name, pa.Table.from_pylist(results, schema.DATA))
+        output.write_part("data", name, results, schema.DATA)
     if failures := [schema.error_row(record) for record in records if record.failure]:
-        output.write_part("errors", name, pa.Table.from_pylist(failures, schema.ERRORS))
+        output.write_part("errors", name, failures, schema.ERRORS)
     return time.perf_counter() - start
 
 

@@ -25,6 +25,10 @@ def is_web(address: str) -> bool:
     return scheme_of(address) in ("http", "https")
 
 
+def without_query(address: str) -> str:
+    return address.partition("?")[0] if "?" in address and is_web(address) else address
+
+
 def resolve(reference: str, root: str | None = None) -> str:
     """An absolute path or a URL. A relative reference starts from `root`, or else from the current folder."""
     if reference[:7].lower() == "file://":

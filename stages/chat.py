@@ -1,8 +1,9 @@
 """Reads a row's own chat, in the shapes that transformers, OpenAI, LLaVA and ShareGPT give it."""
 
-import json
+from contextlib import suppress
 from typing import Any
 
+from stages.cell import structured
 from stages.conversation import Span
 from stages.draft import Break, Draft, Gap, Item, Turn
 from stages.errors import RowError
@@ -15,14 +16,20 @@ _IMAGE_KEYS = ("image", "url", "path", "image_url")
 
 
 def parse_chat(cell: Any, root: str) -> Draft:
+    with suppress(ValueError):
+        cell = structured(cell)
     if isinstance(cell, str):
-        try:
-            cell = json.loads(cell)
-        except (ValueError, RecursionError):
-            raise _bad("the chat is text that is not JSON; for a plain question, use prompt.user") from None
+        raise _bad("the chat is text that is not JSON; for a plain question, use prompt.user")
     if not isinstance(cell, list) or not cell:
         raise _bad("the chat must be a list of one or more turns")
     return Draft([_turn(turn, number, root) for number, turn in enumerate(cell, 1)])
+
+
+def ends_with_assistant(cell: Any) -> bool:
+    if not isinstance(cell, list) or not cell or not isinstance(cell[-1], dict):
+        return False
+    role = str(_first(cell[-1], "role", "from")).lower()
+    return _ROLES.get(role, role) == "assistant"
 
 
 def _turn(turn: Any, number: int, root: str) -> Turn:

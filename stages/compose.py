@@ -7,9 +7,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from pydantic import Field
+
 from stages.address import redact
 from stages.chat import parse_chat
-from stages.draft import Draft, Gap
+from stages.conversation import Span
+from stages.draft import Break, Draft, Gap
 from stages.errors import RowError
 from stages.image_cell import pictures_in
 from stages.options import Options
@@ -25,6 +28,8 @@ class ColumnOptions(Options):
     messages: str | None = None
     images: str | list[str] | None = None
     image_root: str | None = None
+    reference_turn: str | None = Field(None, min_length=1)
+    max_images: int = Field(1024, ge=0)
 
     @property
     def id_column(self) -> str | None:
@@ -48,6 +53,8 @@ class Compose:
         self._columns = columns
         self._prompt = Prompt(prompt)
         self._raw = prompt.raw is not None
+        # Such a prompt says nothing of a row, so without an image the model would describe thin air.
+        self._needs_image = columns.images != [] and prompt.columns() <= set(columns.image_columns(prompt.columns()))
 
     def __call__(self, record: Record, columns: dict[str, Any], root: str) -> None:
         chat_column = self._columns.chat_column(columns)
@@ -57,11 +64,16 @@ class Compose:
         record.input = _as_json(others)
 
         images = {name: pictures_in(columns.get(name), root) for name in image_columns}
+        self._check_count(sum(map(len, images.values())))
         for_marker: list[Picture] = []
         if chat_column:
             draft = parse_chat(columns[chat_column], root)
+            if name := self._columns.reference_turn:
+                record.input = _as_json(others | _take_reference(draft, name, others))
             unplaced = _unplaced(draft, images)
             draft.open_markers(len(unplaced) - draft.gaps, trusted_only=False)
+        elif self._needs_image and not any(images.values()):
+            raise RowError("no_image", "the row has no image, and the prompt takes nothing else from it")
         else:
             record.raw = self._raw
             draft = self._prompt.draft(columns, images)
@@ -76,10 +88,27 @@ class Compose:
         if for_marker and record.images:
             raise RowError("image_count", "prompt.raw must place all of a row's images by column, or all by marker")
         record.images += for_marker
+        self._check_count(len(record.images))
         if not all(message.parts for message in record.messages):
             raise RowError("empty_prompt", "the prompt is empty for this row, and the row has no image")
         if _SURROGATE.search("".join([record.input, *(message.text for message in record.messages)])):
             raise RowError("bad_text", "the row's text is not valid Unicode; save the file as UTF-8")
+
+    def _check_count(self, images: int) -> None:
+        if images > (limit := self._columns.max_images):
+            raise RowError("too_many_images", f"the row has {images:,} images, over {limit:,} (input.max_images)")
+
+
+def _take_reference(draft: Draft, name: str, others: dict[str, Any]) -> dict[str, str]:
+    """Takes a last assistant turn out of the chat."""
+    if len(draft.turns) < 2 or draft.turns[-1].role != "assistant":
+        return {}
+    if others.get(name) is not None:
+        raise RowError("bad_chat", f"the row already has a column {name}; give input.reference_turn another name")
+    items = [item for item in draft.turns.pop().items if not isinstance(item, Break)]
+    if len(texts := [item.text for item in items if isinstance(item, Span)]) < len(items):
+        raise RowError("bad_chat", "the reference turn holds an image, which a column cannot keep")
+    return {name: "".join(texts)}
 
 
 def _unplaced(draft: Draft, images: dict[str, list[Picture]]) -> list[Picture]:

@@ -1,6 +1,7 @@
 """Turns encoded bytes into upright RGB pixels."""
 
 import io
+import re
 import warnings
 
 import numpy as np
@@ -17,6 +18,7 @@ from stages.record import Picture, Record
 _CACHE_BYTES = 64 * MIB
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,6 +43,7 @@ class Decode:
         self._recent: Lru[tuple[str, int | None], Image.Image] = Lru(_CACHE_BYTES)
         Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         warnings.filterwarnings("ignore", module=r"PIL\.")
+        self._formats = (*_FORMATS, "HEIF") if _register_heif() else _FORMATS
 
     def __call__(self, record: Record) -> None:
         for number, picture in enumerate(record.images, 1):
@@ -61,15 +64,16 @@ class Decode:
         try:
             if is_pdf(data):
                 return render_pdf_page(data, picture.page, self._options.pdf_dpi, self._check_size)
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image = Image.open(io.BytesIO(data), formats=self._formats)
             turn_to_page(image, picture.page)
             self._check_size(*image.size)
             image.load()
+            _scale_transparent_colour(image, data)
             return _upright(_on_white(image), _orientation(image))
         except RowError:
             raise
         except UnidentifiedImageError:
-            raise RowError("not_an_image", _what_else(data)) from None
+            raise RowError("not_an_image", _what_else(data, "HEIF" in self._formats)) from None
         except MemoryError:
             raise RowError("too_large", "there is not enough memory to decode it") from None
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
@@ -78,6 +82,19 @@ class Decode:
     def _check_size(self, width: int, height: int) -> None:
         if width * height > (limit := self._options.max_pixels):
             raise RowError("too_large", f"{width}x{height} is over {limit:,} pixels (decode.max_pixels)")
+
+
+def is_heic(data: bytes) -> bool:
+    return bool(_HEIC.match(data))
+
+
+def _register_heif() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
+    return True
 
 
 def _orientation(image: Image.Image) -> object:
@@ -89,6 +106,16 @@ def _orientation(image: Image.Image) -> object:
 
 def _upright(image: Image.Image, orientation: object) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if isinstance(orientation, int) and orientation in _TURNS else image
+
+
+def _scale_transparent_colour(image: Image.Image, data: bytes) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, and leaves its transparent colour at the file's depth."""
+    if image.format == "PNG" and (colour := image.info.get("transparency")) is not None:
+        depth = data[24]
+        if image.mode == "L" and depth < 8:
+            image.info["transparency"] = colour * 255 // (2**depth - 1)
+        elif image.mode == "RGB" and depth == 16:
+            image.info["transparency"] = tuple(level >> 8 for level in colour)
 
 
 def _on_white(image: Image.Image) -> Image.Image:
@@ -104,7 +131,9 @@ def _on_white(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
-def _what_else(data: bytes) -> str:
+def _what_else(data: bytes, reads_heic: bool) -> str:
+    if is_heic(data) and not reads_heic:
+        return "this is a HEIC image: install panscan's `heic` extra"
     if not data:
         return "the file is empty"
     if data[:256].lstrip().startswith(b"<"):

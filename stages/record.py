@@ -11,6 +11,7 @@ from stages.errors import RowError
 if TYPE_CHECKING:
     from PIL import Image
 
+    from stages.engines.options import GenerationOptions
     from stages.engines.request import Request
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -57,6 +58,7 @@ class Record:
     messages: list[Message] = field(default_factory=list)
     raw: bool = False  # the one message is a whole prompt, for no chat template
     images: list[Picture] = field(default_factory=list)
+    generation: GenerationOptions | None = None  # in place of the config's
     prompt: str = ""
     reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
     request: Request | None = None

@@ -21,7 +21,7 @@ def write_output(path, folder, replies, job_type=EchoJob, **sections):
     """`replies` maps an id to its text, to a text and a finish reason, or to None for a failure."""
     config = make_config(path=path, output=folder, **sections)
     job, meter, output = job_type(config, Checkpoint(config.model.name)), Meter(), Output(str(folder))
-    work = remaining(survey_input(config), keys_of([]))
+    work = remaining(survey := survey_input(config), keys_of([]))
     records = fetched([record for part in work for record in read_records(part, config)], job.fetch(meter))
     stages = job.cpu_stages(meter)
     output.clear("data", schema.DATA)
@@ -34,6 +34,6 @@ def write_output(path, folder, replies, job_type=EchoJob, **sections):
             record.reply = Reply(*((reply, "stop") if isinstance(reply, str) else reply), [1, 2, 3], [4, 5])
         sink.write_part(config.output, f"part-{number:05}", Block([record]).to_arrow())
     manifest = Manifest.start("test", config, job.checkpoint)
-    manifest.status = "finished"
+    manifest.status, manifest.counts = "finished", {"chats": survey.chats}
     manifest.save(output)
     return output

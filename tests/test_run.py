@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import json
+import tempfile
 import time
 from pathlib import Path
 
@@ -157,3 +158,17 @@ def test_the_audit_catches_a_doubled_row(tmp_path):
     part.with_name("copy.parquet").write_bytes(part.read_bytes())
     with pytest.raises(RunFailedError, match="3 stored twice"):
         run_echo(tmp_path, path)
+
+
+def test_secrets_in_urls_reach_no_file_and_no_message(tmp_path, server, capfd):
+    base = server.url.replace("//", "//me:hunter2@")
+    rows = [
+        {"id": url, "question": "q", "image": url, "source": url}
+        for url in (f"{base}/{n}.png?token=hunter3" for n in "ab")
+    ]
+    server.routes |= {"/rows.jsonl?sig=hunter4": "\n".join(map(json.dumps, rows)).encode(), "/a.png?token=hunter3": PNG}
+    result = run_echo(tmp_path, f"{server.url}/rows.jsonl?sig=hunter4")
+    out = tmp_path / "out"
+    log = Path(tempfile.gettempdir(), f"panscan-{manifest(out)['run_id']}.log").read_text()
+    assert (result.done, result.failed) == (1, 1)
+    assert "hunter" not in str([stored(out), stored(out, "errors"), manifest(out), log, capfd.readouterr()])

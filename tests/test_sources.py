@@ -3,27 +3,22 @@
 import tracemalloc
 
 import fsspec
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.keys import keys_of
-from pipeline.read import read_blocks, read_records
+from pipeline.read import read_blocks
 from pipeline.resume import remaining
 from pipeline.survey import survey_input
 from stages.errors import UsageError
 from tests.chats import encoded, picture
 from tests.echo import write_jsonl
 from tests.harness import make_config
+from tests.inputs import read
 
 PNG = encoded(picture(0))
-
-
-def read(path, **sections):
-    """The input's records, by id."""
-    config = make_config(path=path, **sections)
-    work = remaining(survey_input(config), keys_of([]))
-    return {record.id: record for part in work for record in read_records(part, config)}
 
 
 def files(root, *names):
@@ -98,11 +93,12 @@ def test_the_same_id_twice_is_reported_with_both_places(tmp_path):
     assert len(read(tmp_path, input={"id": ""})) == 3
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet"])
 def test_a_table_is_never_held_whole(tmp_path, kind):
     rows = [{"question": f"{n} " + "x" * 200_000} for n in range(1000)]
     path = tmp_path / f"rows.{kind}"
-    write_jsonl(path, rows) if kind == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), path)
+    options = {"jsonl": {"orient": "records", "lines": True}, "json": {"orient": "records"}}.get(kind, {})
+    getattr(pd.DataFrame(rows), f"to_{kind.removesuffix('l')}")(path, **options)
     config = make_config(path=path)
     tracemalloc.start()
     (work,) = remaining(survey_input(config), keys_of([]))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from pipeline.sources.options import InputOptions
+from pipeline.config import Config
 from pipeline.sources.row import File, Row
 from stages.errors import RowError, first_line
 from stages.pages import count_pdf_pages, count_tiff_pages
 
 
-def read_image(file: File, options: InputOptions) -> Iterator[Row]:
+def read_image(file: File, config: Config) -> Iterator[Row]:
     pdf = file.name.lower().endswith(".pdf")
     pages = 1
     if pdf or file.name.lower().endswith((".tif", ".tiff")):

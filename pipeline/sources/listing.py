@@ -1,58 +1,52 @@
-"""Finds the input's files and their format."""
+"""Finds the input's files."""
 
 import glob
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.sources.formats import choose, format_of_named
 from pipeline.sources.options import Format, InputOptions
 from pipeline.sources.row import File, Shard
-from stages.address import is_web, locate, redact, redact_address, resolve, scheme_of
+from stages.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
 from stages.errors import UsageError, first_line
 
 _IMAGES_PER_SHARD = 4096
-_IMAGE_ENDINGS = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm pdf"
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys(_IMAGE_ENDINGS.split(), "images"),
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "parquet": "parquet",
-    "pq": "parquet",
-}
 _CLUTTER = ("thumbs.db", "desktop.ini", "_success")
-_SIDECARS = ("txt", "json", "md", "xmp", "caption")
 
 
 @dataclass(frozen=True)
 class Listing:
     shards: list[Shard]
     notices: list[str]
+    described_images: int  # that lie beside metadata files
 
 
 def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listing:
     """The output is left out, should it lie inside the input."""
-    roots, chosen, notices = [], {}, []
+    roots, chosen, notices, described = [], {}, [], 0
+    asked = None if options.format == "auto" else options.format
     for path in options.paths:
         root, addresses, named = _expand(path)
         roots.append(root)
         if named:
-            chosen[addresses[0]] = _format_of_named(addresses[0], options)
+            chosen[addresses[0]] = asked or format_of_named(addresses[0])
             continue
-        files, skipped = _choose(path, [address for address in addresses if not is_output(address)], options)
-        chosen |= files
-        if skipped:
-            notices.append(f"Not read from {redact_address(path)}: {_tally(skipped)}.")
+        choice = choose(path, [address for address in addresses if not is_output(address)], asked)
+        chosen |= choice.files
+        described += choice.described_images
+        if choice.unread:
+            notices.append(f"Not read from {redact_address(path)}: {choice.unread}.")
     base = os.path.commonprefix([root.rstrip("/") + "/" for root in roots]).rpartition("/")[0] + "/"
     by_format: dict[Format, list[File]] = {}
     for address, kind in chosen.items():
-        by_format.setdefault(kind, []).append(File(address, _bare(address).removeprefix(base)))
+        by_format.setdefault(kind, []).append(File(address, without_query(address).removeprefix(base)))
     shards = []
     for kind, group in by_format.items():
         size = _IMAGES_PER_SHARD if kind == "images" else 1
         shards += [Shard(kind, group[start : start + size]) for start in range(0, len(group), size)]
-    return Listing(shards, notices)
+    return Listing(shards, notices, described)
 
 
 def _expand(path: str) -> tuple[str, list[str], bool]:
@@ -63,7 +57,7 @@ def _expand(path: str) -> tuple[str, list[str], bool]:
     try:
         store, inner = locate(address)
         if store.isfile(inner):
-            return _bare(address).rpartition("/")[0], [address], True
+            return without_query(address).rpartition("/")[0], [address], True
         if is_web(address):
             raise UsageError(f"input.path: the server has no file at {redact_address(address)}")
         root = inner
@@ -118,47 +112,3 @@ def _neighbours(store: Any, path: str) -> str:
     names = [name for name in names if not name.startswith(".")]
     listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
     return f"; {path} holds {listed or 'nothing'}" if path else ""
-
-
-def _bare(address: str) -> str:
-    return address.partition("?")[0] if is_web(address) else address
-
-
-def _ending(address: str) -> str:
-    return os.path.splitext(_bare(address))[1][1:].lower()
-
-
-def _format_of_named(address: str, options: InputOptions) -> Format:
-    kind = _FORMATS.get(_ending(address)) if options.format == "auto" else options.format
-    if kind is None:
-        formats = ", ".join(sorted(set(_FORMATS.values())))
-        raise UsageError(
-            f"input.path: cannot tell the format of {redact_address(address)}; set input.format ({formats})"
-        )
-    return kind
-
-
-def _choose(path: str, addresses: list[str], options: InputOptions) -> tuple[dict[str, Format], list[str]]:
-    """The files of a folder or glob that are rows or hold rows, and those others that the user may miss."""
-    kinds = {address: _FORMATS.get(_ending(address)) for address in addresses}
-    present = {kind for kind in kinds.values() if kind}
-    if options.format != "auto":
-        files = {
-            a: options.format for a, kind in kinds.items() if kind == options.format or options.format not in present
-        }
-    elif "images" in present and len(present) > 1:
-        table = next(address for address, kind in kinds.items() if kind not in ("images", None))
-        raise UsageError(
-            f"input.path: {redact_address(path)} holds both images and tables such as {table.rpartition('/')[2]}; "
-            "name the table, or set input.format=images"
-        )
-    else:
-        files = {address: kind for address, kind in kinds.items() if kind}
-    if not files:
-        raise UsageError(f"input.path: {redact_address(path)} has no images or tables, only {_tally(addresses)}")
-    return files, [a for a, kind in kinds.items() if a not in files and not kind and _ending(a) not in _SIDECARS]
-
-
-def _tally(addresses: list[str]) -> str:
-    counts = Counter(f".{ending}" if (ending := _ending(address)) else "no ending" for address in addresses)
-    return ", ".join(f"{count:,} file(s) with {ending}" for ending, count in counts.most_common(5)) or "its own output"

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
-from pipeline.sources.options import InputOptions
+from pipeline.config import Config
 from pipeline.sources.row import File, Row
 from stages.lru import MIB
 
 _BATCH_BYTES = 16 * MIB
 
 
-def read_parquet(file: File, options: InputOptions) -> Iterator[Row]:
+def read_parquet(file: File, config: Config) -> Iterator[Row]:
     with file.open() as stream:
         table = pq.ParquetFile(stream, buffer_size=4 * MIB, pre_buffer=False)
         number = 0

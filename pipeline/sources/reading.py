@@ -1,29 +1,56 @@
 """Streams a shard's rows, each with its id."""
 
 import hashlib
+import tarfile
+import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
+from pipeline.config import Config
+from pipeline.sources.columns import Columns
+from pipeline.sources.delimited import read_delimited
 from pipeline.sources.images import read_image
-from pipeline.sources.jsonl import read_jsonl
-from pipeline.sources.options import Format, InputOptions
+from pipeline.sources.json_rows import read_json
+from pipeline.sources.options import Format
 from pipeline.sources.parquet import read_parquet
 from pipeline.sources.row import File, Row, Shard
+from pipeline.sources.text import read_urls
+from pipeline.sources.webdataset import read_webdataset
 from stages.address import redact, redact_address
 from stages.errors import RowError, UsageError, first_line
 
-_READERS: dict[Format, Callable[[File, InputOptions], Iterator[Row]]] = {
+_READERS: dict[Format, Callable[[File, Config], Iterator[Row]]] = {
     "images": read_image,
-    "jsonl": read_jsonl,
+    "csv": partial(read_delimited, usual=","),
+    "tsv": partial(read_delimited, usual="\t"),
+    "jsonl": read_json,
+    "json": read_json,
+    "urls": read_urls,
     "parquet": read_parquet,
+    "webdataset": read_webdataset,
 }
 
 
-def read_shard(shard: Shard, options: InputOptions) -> Iterator[tuple[str, Row]]:
+def read_shard(shard: Shard, config: Config) -> Iterator[tuple[str, Row]]:
+    arrange, id_column = Columns(config, shard.files[0], shard.format == "webdataset"), config.input.id_column
     for file in shard.files:
         try:
-            for row in _READERS[shard.format](file, options):
-                yield _id_of(row, options.id_column), row
-        except (OSError, ValueError, EOFError, NotImplementedError) as error:
+            for row in _READERS[shard.format](file, config):
+                arrange(row)
+                yield _id_of(row, id_column), row
+        except MemoryError:
+            raise UsageError(
+                f"a row of {redact_address(file.address)} is too large for this machine's memory"
+            ) from None
+        except (
+            OSError,
+            ValueError,
+            EOFError,
+            OverflowError,
+            NotImplementedError,
+            tarfile.TarError,
+            zlib.error,
+        ) as error:
             name = redact_address(file.address)
             raise UsageError(f"cannot read {name} as {shard.format}: {redact(first_line(error))}") from None
 

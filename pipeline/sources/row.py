@@ -1,10 +1,14 @@
 """What readers take and give."""
 
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from pipeline.sources.options import Format
-from stages.address import locate
+from stages.address import locate, without_query
+from stages.engines.options import GenerationOptions
 from stages.errors import RowError
 
 
@@ -15,11 +19,17 @@ class File:
 
     @property
     def folder(self) -> str:
-        return self.address.partition("?" if self.address.startswith("http") else "\0")[0].rpartition("/")[0] or "/"
+        return without_query(self.address).rpartition("/")[0] or "/"
 
-    def open(self) -> IO[bytes]:
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         store, path = locate(self.address)
-        return store.open(path, "rb")
+        with store.open(path, "rb") as stream:
+            yield (
+                cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
+                if self.name.lower().endswith(".gz")
+                else stream
+            )
 
 
 @dataclass(frozen=True)
@@ -36,3 +46,5 @@ class Row:
     place: str  # where it stands, and its id unless a column gives one
     columns: dict[str, Any] = field(default_factory=dict)
     error: RowError | None = None
+    generation: GenerationOptions | None = None  # the row's own
+    notices: tuple[str, ...] = ()

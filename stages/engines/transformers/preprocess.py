@@ -69,15 +69,16 @@ class Preprocess:
         views = [_View(picture, box) for picture in record.images for box in (None, *picture.crops)]
         try:
             request = self._request(prompt, views)
-        except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
+        except (ValueError, RuntimeError, ArithmeticError, IndexError, MemoryError) as error:
             raise RowError(
                 "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
             ) from None
         self._check(request)
         self._warn(request)
         record.prompt = unescaped(prompt)
-        room = self.context - len(request.token_ids) if self.context else self._generation.max_new_tokens
-        options = self._generation.model_copy(update={"max_new_tokens": min(room, self._generation.max_new_tokens)})
+        options = record.generation or self._generation
+        if self.context and (room := self.context - len(request.token_ids)) < options.max_new_tokens:
+            options = options.model_copy(update={"max_new_tokens": room})
         chunks = (
             [] if self._layout is Layout.OPAQUE else chunks_of(request.token_ids, request.tiles, self.image_token_id)
         )

@@ -1,0 +1,42 @@
+"""Lines as in the result file of OpenAI's Batch API."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from pipeline.export.destination import Destination
+from pipeline.keys import key_of
+from pipeline.manifest import Manifest
+from pipeline.output import Output
+
+
+def export_openai(output: Output, destination: Destination) -> str:
+    return f"{destination.write_lines(_lines(output)):,} line(s)"
+
+
+def _lines(output: Output) -> Iterator[dict[str, Any]]:
+    manifest = Manifest.require(output)
+    for row in output.rows("data", ["id", "response", "finish_reason", "prompt_tokens", "completion_tokens"]):
+        name = key_of(row["id"]).hex()
+        usage = {"prompt_tokens": row["prompt_tokens"] or 0, "completion_tokens": row["completion_tokens"] or 0}
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": row["response"], "refusal": None},
+            "logprobs": None,
+            "finish_reason": "stop" if row["finish_reason"] == "stop" else "length",
+        }
+        body = {
+            "id": f"chatcmpl-{name}",
+            "object": "chat.completion",
+            "created": int(datetime.fromisoformat(manifest.timings["started"]).timestamp()),
+            "model": manifest.config["model"]["name"],
+            "choices": [choice],
+            "usage": usage | {"total_tokens": sum(usage.values())},
+        }
+        yield _line(row, response={"status_code": 200, "request_id": name, "body": body})
+    for row in output.rows("errors", ["id", "error", "message"]):
+        yield _line(row, error={"code": row["error"], "message": row["message"]})
+
+
+def _line(row: dict[str, Any], response: Any = None, error: Any = None) -> dict[str, Any]:
+    return {"id": f"batch_req_{key_of(row['id']).hex()}", "custom_id": row["id"], "response": response, "error": error}

@@ -1,0 +1,63 @@
+"""Brings the columns of well-known layouts to the names that the config uses."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.sources.formats import is_metadata
+from pipeline.sources.json_rows import too_deep
+from pipeline.sources.openai_batch import is_request, unpack_request
+from pipeline.sources.row import File, Row
+
+_FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
+_NUMBERED = re.compile(r"image_?\d+")
+
+
+class Columns:
+    def __init__(self, config: Config, file: File, from_tar: bool) -> None:
+        options = self._options = config.input
+        self._generation = config.generation
+        self._from_tar = from_tar
+        self._metadata = is_metadata(file.name)
+        chats = [options.messages] if options.messages else ["messages", "conversations"]
+        self._texts = {options.id_column or "id", *chats, *config.named_columns()}
+        self._wanted = frozenset({*self._texts, *(options.image_columns([]) or ["images", "image"])})
+
+    def __call__(self, row: Row) -> None:
+        if not _within(row.columns, self._options.max_nesting):
+            row.error = too_deep(row, self._options)
+            row.columns = {name: value for name, value in row.columns.items() if not isinstance(value, list | dict)}
+            return
+        if renames := _renames(tuple(row.columns), self._wanted, self._metadata):
+            row.columns = {renames.get(name, name): value for name, value in row.columns.items()}
+        if is_request(row.columns):
+            unpack_request(row, self._generation)
+        if self._from_tar and isinstance(fields := row.columns.get("json"), dict):
+            row.columns |= {name: fields[name] for name in self._texts - row.columns.keys() if name in fields}
+
+
+@lru_cache(maxsize=64)
+def _renames(names: tuple[str, ...], wanted: frozenset[str], metadata: bool) -> dict[str, str]:
+    """A name in another case or with other spacing stands for a wanted one, where it alone does."""
+    absent = {_folded(name): name for name in wanted if name not in names}
+    claims: dict[str, list[str]] = {}
+    for name in names:
+        folded = _folded(name)
+        if metadata and (match := _FILE_NAME.fullmatch(folded)):  # as `datasets` reads an image folder
+            claims.setdefault(match[1] or f"image{match[2]}", []).append(name)
+        elif name not in wanted and (folded in absent or _NUMBERED.fullmatch(folded)):
+            claims.setdefault(absent.get(folded, folded), []).append(name)
+    return {found[0]: name for name, found in claims.items() if len(found) == 1 and name not in names}
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+def _within(columns: dict[str, Any], levels: int) -> bool:
+    level: list[Any] = [columns]
+    while level and levels:
+        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        level, levels = [item for item in items if isinstance(item, (list, dict))], levels - 1
+    return not level

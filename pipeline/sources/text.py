@@ -1,0 +1,63 @@
+"""Text files, line by line, and the plainest of them: a list of URLs."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from pipeline.config import Config
+from pipeline.sources.row import File, Row
+from stages.errors import RowError
+from stages.lru import MIB
+
+NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8"
+
+
+@contextmanager
+def opened(file: File) -> Iterator[TextIO]:
+    """A byte that is not UTF-8 comes through as a surrogate, and so fails its own row alone."""
+    with file.open() as stream, io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
+        yield text
+
+
+def lines_of(text: TextIO, limit: int) -> Iterator[str | None]:
+    """None stands for a line over the limit, which is never held whole."""
+    while line := text.readline(limit + 1):
+        if line.endswith("\n") or len(line) <= limit:
+            yield line
+            continue
+        yield None
+        while line and not line.endswith("\n"):
+            line = text.readline(MIB)
+
+
+def is_utf8(text: str) -> bool:
+    try:
+        return "\0" not in text and (text.isascii() or bool(text.encode()))
+    except UnicodeEncodeError:
+        return False
+
+
+def too_long(limit: int) -> str:
+    return f"is over {limit:,} characters long (input.max_line_length)"
+
+
+def line_rows(file: File, text: TextIO, limit: int) -> Iterator[tuple[Row, str]]:
+    """A row for each line that is not blank, failed already if the line cannot be used."""
+    for number, line in enumerate(lines_of(text, limit), 1):
+        row = Row(file, f"{file.name}#line={number}")
+        if line is None:
+            row.error = RowError("too_large", f"{row.place} {too_long(limit)}")
+        elif not (line := line.strip().lstrip("\ufeff")):  # files that were joined keep their byte-order marks
+            continue
+        elif not is_utf8(line):
+            row.error = RowError("bad_text", f"{row.place} {NOT_UTF8}")
+        yield row, line or ""
+
+
+def read_urls(file: File, config: Config) -> Iterator[Row]:
+    with opened(file) as text:
+        for row, line in line_rows(file, text, config.input.max_line_length):
+            if not line.startswith("#"):
+                row.columns = {} if row.error else {"image": line}
+                yield row
