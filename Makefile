@@ -16,7 +16,7 @@ demo: install
 	@$(BIN)/panscan show out/captions
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests that touch transformers, on the oldest release that pyproject.toml accepts.
 test-oldest: install

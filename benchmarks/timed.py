@@ -18,7 +18,7 @@ from pipeline.block import Block
 from pipeline.job import Job
 from pipeline.read import Work
 from pipeline.resources import Plan
-from pipeline.run import Run
+from pipeline.run import run_as
 from stages.fetch import Fetch
 from stages.meter import Meter
 from stages.record import AsyncStage, Record, Reply, Stage
@@ -83,7 +83,7 @@ class NoEngineJob(GatedJob):
 def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:
     """The output folder must be new."""
     start = time.time()
-    result = Run(config, job_type=job_type).execute()
+    result = run_as(job_type, config)
     whole = time.time() - start
     assert not result.failed, result.errors
     manifest = json.loads(Path(config.output.path, "run.json").read_text())

@@ -3,18 +3,34 @@
 import asyncio
 import gc
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import pyarrow as pa
 
 from pipeline.block import Block
+from pipeline.breaker import Breaker, outcomes_of
 from stages.errors import RowError, UsageError
 from stages.meter import Meter
 from stages.record import AsyncStage, Record, Stage
 
 T = TypeVar("T")
+_SECONDS_WHILE_FAILING = 5  # for each block
+
+
+@dataclass(frozen=True)
+class Post:
+    """An actor's place in a run."""
+
+    run_id: str
+    stage: str
+    calls: int
+    eager: bool  # or it loads its part of the model only once a sound row reaches it
+    breaker_rows: int
 
 
 @contextmanager
@@ -41,22 +57,36 @@ async def apply_at_once(stage: AsyncStage, records: list[Record]) -> None:
 
 
 class _Actor(Generic[T]):
-    def __init__(self, build: Callable[[Meter], T], eager: bool) -> None:
+    def __init__(self, build: Callable[[Meter], T], post: Post) -> None:
+        import ray
+
+        from pipeline.suspects import Suspects
+
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._suspects = Suspects(post.run_id, post.stage, post.calls) if restarted else None
         self._build = build
+        self._fetches = post.stage == "fetch"
         self._meter = Meter()
         self._lock = threading.Lock()
         self._built: T | UsageError | None = None
-        self._eager = eager
-        if eager:
+        self._breaker = Breaker(post.breaker_rows)
+        self._eager = post.eager
+        if post.eager:
             self._load()
 
     def __call__(self, table: pa.Table) -> pa.Table:
+        if self._breaker.cause:  # the driver will stop the job, but hears nothing until the model has loaded
+            time.sleep(_SECONDS_WHILE_FAILING)
         block = Block.from_arrow(table)
         if self._eager or not all(record.failure for record in block.records):
             # Raised here, the error reaches the driver as it is. From a constructor, it would be a dead actor.
             if isinstance(built := self._load(), UsageError):
                 raise built
-            self._process(built, block.records)
+            if self._suspects:
+                self._suspects.process(block.records, partial(self._process, built))
+            else:
+                self._process(built, block.records)
+        self._breaker.note(outcomes_of(block.records) if self._fetches else [])
         block.readings.add(self._meter.take())
         return block.to_arrow()
 
@@ -88,8 +118,8 @@ class RowByRow(_Actor[list[Stage]]):
 class ManyAtOnce(_Actor[AsyncStage]):
     """Gives one stage the rows of many blocks at once, on an event loop that Ray cannot block."""
 
-    def __init__(self, build: Callable[[Meter], AsyncStage], eager: bool) -> None:
-        super().__init__(build, eager)
+    def __init__(self, build: Callable[[Meter], AsyncStage], post: Post) -> None:
+        super().__init__(build, post)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
 

@@ -31,11 +31,11 @@ def find_bottleneck(readings: Readings, plan: Plan) -> Bottleneck | None:
             advice = "the batch was full: raise resources.max_batch"
     else:
         # A fetch actor counts as loaded while any download is open, so it is the cause only if the others are not.
-        cpu = sum(seconds[name] for name in _CPU_STAGES) / plan.cpu.actors
+        cpu = sum(seconds[name] for name in _CPU_STAGES) / plan.cpu.most
         fetch, read = seconds["fetch"] / plan.fetch.actors, seconds["read"] / plan.readers
         _, stage, advice = max(
             (cpu, "preprocess", "raise resources.cpu_actors, with a core for each"),
             (_BUSY * fetch, "fetch", "raise fetch.per_host, fetch.concurrency or resources.fetch_actors"),
             (read, "read", "give input.path more, smaller files, which are read side by side"),
         )
-    return Bottleneck(round(span / plan.engine.actors, 3), round(busy, 3), stage, advice)
+    return Bottleneck(round(span / plan.engine.most, 3), round(busy, 3), stage, advice)

@@ -68,10 +68,10 @@ def check(config: Config, rows: int, prompts: int) -> bool:
 
 def _sample(survey: Survey, config: Config, rows: int) -> Iterator[Record]:
     """The rows with the lowest hashes: spread over the whole input, and the same each time."""
-    chosen = merged(shard.keys for shard in survey.shards)[:rows]
-    for shard in survey.shards:
-        if len(keys := np.intersect1d(shard.keys, chosen)):
-            yield from read_records(Work(shard.shard, keys), config)
+    chosen = merged(part.keys for part in survey.work)[:rows]
+    for part in survey.work:
+        if len(keys := np.intersect1d(part.keys, chosen)):
+            yield from read_records(Work(part.shard, keys), config)
 
 
 async def _fetch(job: Job, records: list[Record], meter: Meter) -> None:

@@ -1,6 +1,7 @@
 """The `panscan` command."""
 
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from pipeline.output import Output
 from pipeline.result import IncompleteError, RunFailedError
 from pipeline.run import run as run_job
 from pipeline.show import show_results, show_row
+from pipeline.submit import submit as submit_job
 from pipeline.terminal import say
 from stages.address import redact
 from stages.errors import UsageError
@@ -30,23 +32,37 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file, then overrides such as input.limit=10."),
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the results in the output folder.")]
 OutputPath = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output.path.")]
 
 
 @app.command()
 def run(
     settings: Settings = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard the results in the output folder.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Run a job, or what is missing of it."""
     config = load_config(settings or [])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as Ray's own handler does, once it has started
     try:
         result = run_job(config, overwrite=overwrite)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as stop:
         again = "the same command without --overwrite" if overwrite else "the same command"
         say(f"Interrupted. The committed rows are kept in {Output(config.output.path)}. To go on, run {again}.")
-        raise typer.Exit(130) from None
+        raise typer.Exit(130 if isinstance(stop, KeyboardInterrupt) else 143) from None
     raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def submit(
+    address: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard, such as http://head:8265.")],
+    settings: Settings = None,
+    runtime_env: Annotated[str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Send a job to a Ray cluster, and follow its log."""
+    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach))
 
 
 @app.command()

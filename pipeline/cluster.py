@@ -11,7 +11,6 @@ from typing import Any
 
 import psutil
 
-from pipeline.resources import Node
 from stages.errors import UsageError, first_line
 from stages.lru import GIB
 
@@ -21,22 +20,29 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` the current folder is uploaded
 }
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray looks up the routable address, and listens on it
+# Upkeep for a dashboard that is not there, and spare workers, would take cores from a CPU engine.
+_FRUGAL = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_task_events_report_interval_ms": "0",
+}
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray keeps the first that it reads
 
 
 @contextmanager
-def connected() -> Iterator[list[Node]]:
-    """Yields the cluster's nodes."""
+def connected() -> Iterator[bool]:
+    """Yields whether the cluster is one that was there before, and so may have other machines, or get them."""
     address = os.environ.get("RAY_ADDRESS", "")
     embedded = address in ("", "local")
     with ExitStack() as stack:
-        stack.enter_context(_environment(_QUIET | (_LOOPBACK if embedded else {})))
+        stack.enter_context(_environment(_QUIET | (_LOOPBACK | _FRUGAL if embedded else {})))
         import ray
 
         if not ray.is_initialized():
             stack.enter_context(_embedded() if embedded else _attached(address))
-        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield [Node(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive]
+        yield not embedded
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """A job's settings. Each section is defined beside the code that it steers."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from pipeline.output import OutputOptions
@@ -24,6 +26,8 @@ class Config(Options):
     decode: DecodeOptions = DecodeOptions()
     resources: ResourceOptions = ResourceOptions()
     max_failed_fraction: float = Field(0.5, ge=0, le=1)
+    retry: Literal["all", "retryable"] = "all"
+    stop_after_failures: int = Field(200, ge=0)
 
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""

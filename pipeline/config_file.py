@@ -4,7 +4,8 @@ import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -21,7 +22,7 @@ def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) ->
     """`arguments` is an optional file, then overrides."""
     settings: dict[str, Any] = {}
     if arguments and not _OVERRIDE.fullmatch(arguments[0]):
-        settings, arguments = _read(arguments[0]), arguments[1:]
+        settings, arguments = read_yaml(arguments[0]), arguments[1:]
     for argument in arguments:
         if not (match := _OVERRIDE.fullmatch(argument)):
             raise UsageError(f"expected key=value, and got {argument!r}; put quotes around a value with spaces")
@@ -53,7 +54,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read(path: str) -> dict[str, Any]:
+def read_yaml(path: str) -> dict[str, Any]:
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -76,7 +77,8 @@ def _read(path: str) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     """A YAML value, except that a key for text takes it as typed: a prompt may hold `: `, ` #` or `{{`."""
     field = dict(_fields(Config)).get(key)
-    kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    kind = field.annotation if field else None
+    kinds = (kind, *get_args(kind)) if get_origin(kind) in (Union, UnionType) else (kind,)
     if key == "input.delimiter" and text == r"\t":
         return "\t"
     takes_text = str in kinds or key == "generation.stop"

@@ -32,9 +32,18 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
     except BaseException:
         with suppress(Exception):  # the first error is the one to report
             sink.finish(_LAST_COMMIT_SECONDS)
+        with suppress(Exception):
+            _stop(dataset)
         raise
     sink.finish()
     tick()
+
+
+def _stop(dataset: Any) -> None:
+    """Ray gives no handle on a dataset's executor, which would work on, or start a new Ray once ours has ended."""
+    for thread in threading.enumerate():
+        if dataset._uuid in getattr(thread, "_dataset_id", "") and (shutdown := getattr(thread, "shutdown", None)):
+            shutdown(force=True)
 
 
 def _iterate(dataset: Any, arrivals: queue.Queue[Any]) -> None:

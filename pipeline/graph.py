@@ -5,6 +5,7 @@ Ray tasks                I/O actors └─────────────�
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from pipeline.actors import ManyAtOnce, RowByRow
+from pipeline.actors import ManyAtOnce, Post, RowByRow
 from pipeline.job import Job
 from pipeline.read import Work
-from pipeline.resources import READER_CPUS, Plan, Pool
+from pipeline.resources import Plan, Pool
 
 # By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
 _ONE_CORE_OF_IMAGES = {
@@ -25,21 +26,23 @@ _ONE_CORE_OF_IMAGES = {
 }
 
 
-def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Dataset:
-    """Without `eager`, an actor loads its part of the model only once a sound row reaches it."""
-
+def build(job: Job, work: list[Work], plan: Plan, run_id: str, eager: bool) -> ray.data.Dataset:
     def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
         strategy = ray.data.ActorPoolStrategy(
-            size=pool.actors,
+            min_size=pool.actors,
+            max_size=pool.most,
             max_concurrent_calls_per_actor=pool.calls,
             max_tasks_in_flight_per_actor=pool.calls + 1,
             enable_true_multi_threading=pool.calls > 1,
         )
         return rows.map_batches(
             actor,
-            fn_constructor_args=(stages, eager),
+            fn_constructor_args=(
+                stages,
+                Post(run_id, _STAGE_NAMES[actor], pool.calls, eager, job.config.stop_after_failures),
+            ),
             compute=strategy,
-            num_cpus=plan.cpus_per_actor,
+            num_cpus=pool.cpus,
             batch_size=1,  # one block
             batch_format="pyarrow",
             **more,
@@ -48,7 +51,9 @@ def build(job: Job, work: list[Work], plan: Plan, eager: bool) -> ray.data.Datas
     source = _Source(job, work, plan.block_rows)
     readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
     with ray.data.DataContext.current(_context()):
-        rows = ray.data.read_datasource(source, override_num_blocks=len(work), num_cpus=READER_CPUS, compute=readers)
+        rows = ray.data.read_datasource(
+            source, override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
+        )
         rows = through(rows, FetchActor, job.fetch, plan.fetch)
         rows = through(rows, CpuActor, job.cpu_stages, plan.cpu, runtime_env={"env_vars": _ONE_CORE_OF_IMAGES})
         return through(rows, EngineActor, partial(job.engine, plan), plan.engine, num_gpus=plan.gpus_per_engine)
@@ -62,6 +67,9 @@ class CpuActor(RowByRow): ...
 
 
 class EngineActor(ManyAtOnce): ...
+
+
+_STAGE_NAMES: dict[type, str] = {FetchActor: "fetch", CpuActor: "preprocess", EngineActor: "generate"}
 
 
 class _Source(ray.data.Datasource):
@@ -89,4 +97,6 @@ def _context() -> ray.data.DataContext:
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # a model can take longer than any limit to download
+    # A pool grows when all its calls are taken. Ray's default wants a deeper queue than we let an actor have.
+    context.autoscaling_config = replace(context.autoscaling_config, actor_pool_util_upscaling_threshold=1.0)
     return context

@@ -62,8 +62,11 @@ class Manifest(BaseModel):
             return manifest
         raise UsageError(f"{output} is not a panscan output: it has no {_NAME}")
 
-    def save(self, output: Output) -> None:
-        output.write(_NAME, json.dumps(self.model_dump(), indent=2).encode() + b"\n")
+    def save(self, output: Output, describes_folder: bool = True) -> None:
+        """A run that stopped before it changed the folder leaves only its own record."""
+        content = json.dumps(self.model_dump(), indent=2).encode() + b"\n"
+        for name in [*([_NAME] if describes_folder else []), f"runs/{self.run_id}.json"]:
+            output.write(name, content)
 
     @property
     def checkpoint(self) -> Checkpoint:

@@ -1,6 +1,7 @@
 """One bar on a terminal, and plain lines in a log."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Progress:
         self._on_terminal = progress_stream().isatty()
         self._start = self._last_line = time.monotonic()
         self._notices_shown = 0
+        self.has_gpus: Callable[[], bool] = lambda: True
 
     def __enter__(self) -> "Progress":
         if self._on_terminal:
@@ -44,10 +46,23 @@ class Progress:
         if self._on_terminal:
             self._bar.stop()
 
+    def waiting(self, text: str) -> None:
+        if self._on_terminal:
+            self._bar.update(self._task, description=text)
+        elif self._last_line == self._start or time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            say(text[0].upper() + text[1:])
+
     def begin(self, model: str, plan: Plan, log: Path) -> None:
-        engines = f"{plan.engine.actors} GPU actor(s)" if plan.gpus_per_engine else "the CPU"
+        pool = plan.engine
+        size = f"{pool.actors} to {pool.most}" if pool.most > pool.actors else pool.actors
+        engines = f"{size} GPU actor(s)" if plan.gpus_per_engine else "the CPU"
         earlier = f" ({self._skipped:,} done before)" if self._skipped else ""
         self._say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
+        if plan.engines_waiting:
+            self._say(
+                f"Note: {plan.engines_waiting} engine(s) are waiting for GPUs, and join when the cluster has them."
+            )
         self._start = self._last_line = time.monotonic()
         self.update()
 
@@ -71,6 +86,8 @@ class Progress:
     def _line(self) -> str:
         ended, elapsed = self._tally.done + self._tally.failed, time.monotonic() - self._start
         counts = f"{ended:,}/{self._todo:,} rows, {self._tally.failed:,} failed"
+        if not self.has_gpus():
+            return f"{counts}, waiting for GPUs"
         if not ended:
             return f"{counts}, {elapsed:.0f} s since the start"
         left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))

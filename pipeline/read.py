@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from pipeline.block import Block
 from pipeline.config import Config
+from pipeline.fingerprint import fingerprint_of
 from pipeline.grouping import grouped
-from pipeline.keys import Keys, key_of
+from pipeline.keys import Keys, contains, key_of, keys_of
 from pipeline.sources.reading import read_shard
 from pipeline.sources.row import Shard
 from stages.address import resolve
@@ -22,6 +21,8 @@ from stages.record import Record
 class Work:
     shard: Shard
     keys: Keys  # sorted: the rows to do. One that was added since the survey waits for the next run.
+    failed_before: Keys = field(default_factory=lambda: keys_of([]))  # sorted: those of them that are tried again
+    skip: int = 0  # rows ahead of the first to do
 
 
 def read_blocks(work: Work, config: Config, block_rows: int) -> Iterator[Block]:
@@ -37,11 +38,11 @@ def read_blocks(work: Work, config: Config, block_rows: int) -> Iterator[Block]:
 def read_records(work: Work, config: Config) -> Iterator[Record]:
     compose = Compose(config.input, config.prompt)
     left = len(work.keys)
-    for row_id, row in read_shard(work.shard, config):
-        key = np.array([key_of(row_id)], "S16")
-        if work.keys[work.keys.searchsorted(key)[0] % len(work.keys)] != key[0]:
+    for row_id, row in read_shard(work.shard, config, work.skip):
+        if not contains(work.keys, key := key_of(row_id)):
             continue
-        record = Record(row_id, generation=row.generation)
+        record = Record(row_id, generation=row.generation, fingerprint=fingerprint_of(row, config.input))
+        record.failed_before = contains(work.failed_before, key)
         if row.error:
             record.fail("read", row.error)
         else:

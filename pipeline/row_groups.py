@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from stages.lru import MIB
 
 GROUP_BYTES = 32 * MIB
-_GROUP_ROWS = 8192
+GROUP_ROWS = 8192
 
 
 def write_rows(stream: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schema) -> int:
@@ -30,7 +30,7 @@ def _groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     used = 0
     for row in rows:
         size = _size(row)
-        if group and (used + size > GROUP_BYTES or len(group) == _GROUP_ROWS):
+        if group and (used + size > GROUP_BYTES or len(group) == GROUP_ROWS):
             yield group
             group, used = [], 0
         group.append(row)

@@ -4,146 +4,179 @@ import secrets
 import tempfile
 import time
 import traceback
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pipeline import cluster, resume, schema
+from pipeline import cluster, upkeep
 from pipeline.bottleneck import Bottleneck, find_bottleneck
+from pipeline.breaker import Breaker
 from pipeline.config import Config
 from pipeline.execute import drain
 from pipeline.job import Job
-from pipeline.keys import keys_of, occurrences
+from pipeline.ledger import Ledger
+from pipeline.lock import locked
 from pipeline.manifest import Manifest, Status
 from pipeline.output import Output
 from pipeline.progress import Progress
-from pipeline.read import Work
-from pipeline.resources import plan_resources
+from pipeline.resources import Plan, plan_resources
 from pipeline.result import RunFailedError, RunResult
+from pipeline.resume import earlier_run
 from pipeline.sink import Sink, Tally
 from pipeline.summary import summary
 from pipeline.survey import survey_input
 from pipeline.terminal import chatter_to, say
-from stages.address import redact
-from stages.engines.checkpoint import find_checkpoint
+from stages.address import redact, scheme_of
+from stages.engines.checkpoint import find_checkpoint, model_folder
 from stages.errors import UsageError, first_line
+
+_UPLOADED = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's folder, and later deletes it
 
 
 def run(config: Config, *, overwrite: bool = False) -> RunResult:
     """Runs a job, or what is missing of it. Progress goes to standard error."""
-    return Run(config, overwrite).execute()
+    return run_as(Job, config, overwrite)
 
 
-class Run:
-    def __init__(self, config: Config, overwrite: bool = False, job_type: type[Job] = Job) -> None:
-        """Makes every check that needs no cluster, and writes nothing."""
+def run_as(job_type: type[Job], config: Config, overwrite: bool = False) -> RunResult:
+    output = Output(config.output.path)
+    if _UPLOADED in output.address:
+        raise UsageError(
+            f"output.path: {config.output.path} lies in the job's uploaded folder, which Ray deletes; "
+            "give an absolute path that all nodes share, or a URL such as s3://bucket/folder"
+        )
+    run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
+    with locked(output, run_id) as held:
+        return _Run(job_type, config, overwrite, held, run_id).execute()
+
+
+class _Run:
+    def __init__(self, job_type: type[Job], config: Config, overwrite: bool, output: Output, run_id: str) -> None:
+        """Makes every check that needs no cluster, and changes no row."""
         self._started = time.monotonic()
         self._config = config
-        self._output = Output(config.output.path)
-        self._earlier = resume.earlier_run(self._output, config, overwrite)
-        self._survey = survey_input(config)
+        self._output = output
+        earlier = earlier_run(output, config, overwrite)
+        self._ledger = Ledger(output, fresh=not earlier, retry_all=config.retry == "all")
+        self._survey = survey_input(config, self._ledger)
+        self._skipped, self._given_up = self._ledger.done, self._ledger.given_up
         # An earlier run's commit stands, so a model that has moved on the hub does not mix into its folder.
-        self._job = job_type(config, self._earlier.checkpoint if self._earlier else find_checkpoint(config.model))
-        now = datetime.now(UTC)
-        self._manifest = Manifest.start(f"{now:%Y%m%dT%H%M%S}-{secrets.token_hex(3)}", config, self._job.checkpoint)
+        self._job = job_type(config, earlier.checkpoint if earlier else find_checkpoint(config.model))
+        self._manifest = Manifest.start(run_id, config, self._job.checkpoint)
+        self._manifest.timings["survey"] = round(time.monotonic() - self._started, 3)
         self._tally = Tally()
         self._tally.readings.notices += self._survey.notices
-        self._log = Path(tempfile.gettempdir(), f"panscan-{self._manifest.run_id}.log")
+        if self._ledger.changed:
+            self._tally.readings.notices.append(f"{self._ledger.changed:,} row(s) have changed, and are done again.")
+        self._log = Path(tempfile.gettempdir(), f"panscan-{run_id}.log")
         self._begun = False
-        self._skipped = 0
         self._bottleneck: Bottleneck | None = None
 
     def execute(self) -> RunResult:
-        self._output.check_writable()
-        work = resume.remaining(
-            self._survey, resume.stored_keys(self._output, "data") if self._earlier else keys_of([])
-        )
-        todo = sum(len(part.keys) for part in work)
-        self._skipped = self._survey.rows - todo
         try:
-            if work:
-                with chatter_to(self._log), Progress(todo, self._skipped, self._tally) as progress:
-                    self._process(work, todo, progress)
+            upkeep.finish_merge(self._output)
+            if self._survey.work:
+                with chatter_to(self._log), Progress(self._survey.todo, self._skipped, self._tally) as progress:
+                    self._process(progress)
             self._begin()
+            if self._config.output.compact:
+                upkeep.compact(self._output, self._manifest.run_id)
             return self._finish()
         except BaseException as error:
-            self._record_stop("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
+            with suppress(Exception):  # the store may be the very thing that failed
+                if self._begun or self._output.names("runs"):
+                    self._save("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
             cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
-            if isinstance(cause, UsageError):
-                raise UsageError(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
-            if isinstance(error, RunFailedError) or not isinstance(error, Exception):
+            if isinstance(cause, UsageError | RunFailedError):
+                kind = UsageError if isinstance(cause, UsageError) else RunFailedError
+                raise kind(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
+            if not isinstance(error, Exception):
                 raise
-            with self._log.open("a") as log:
+            with suppress(OSError), self._log.open("a") as log:
                 log.write(redact(traceback.format_exc()))
             message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self._log})"
             raise RunFailedError(message) from error
 
-    def _process(self, work: list[Work], todo: int, progress: Progress) -> None:
-        failed_before = resume.stored_keys(self._output, "errors") if self._earlier else keys_of([])
-        only_retries = all(occurrences(part.keys, failed_before).all() for part in work)
-        with cluster.connected() as nodes:
+    def _process(self, progress: Progress) -> None:
+        config, work, tally, run_id = self._config, self._survey.work, self._tally, self._manifest.run_id
+        only_retries = all(len(part.keys) == len(part.failed_before) for part in work)
+        breaker = Breaker(config.stop_after_failures)
+
+        def tick() -> None:
+            progress.update()
+            if tally.done + tally.failed < self._survey.todo:
+                breaker.check(tally.examples)
+
+        with cluster.connected() as attached:
             from pipeline import graph  # imports Ray, which must come after the cluster's settings
 
-            plan = plan_resources(self._config.resources, nodes, todo)
+            plan = self._plan(attached, progress)
             progress.begin(self._job.checkpoint.name, plan, self._log)
             if not self._output.parts("data") and not self._output.parts("errors"):
                 self._begin()
-            with closing(Sink(self._config.output, self._manifest.run_id, self._tally, plan.readers // 2)) as sink:
-                drain(graph.build(self._job, work, plan, eager=not only_retries), sink, self._begin, progress.update)
+            with closing(Sink(self._output, config.output, run_id, tally, breaker, plan.readers // 2)) as sink:
+                drain(graph.build(self._job, work, plan, run_id, eager=not only_retries), sink, self._begin, tick)
             self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
-            self._bottleneck = find_bottleneck(self._tally.readings, plan)
+            self._bottleneck = find_bottleneck(tally.readings, plan)
+
+    def _plan(self, attached: bool, progress: Progress) -> Plan:
+        from pipeline import nodes
+
+        if attached:
+            nodes.await_room(self._config.resources, progress.waiting)
+            paths = [self._survey.work[0].shard.files[0].address, model_folder(self._config.model.name)]
+            nodes.check_reach(self._output, [path for path in paths if path and scheme_of(path) == "file"])
+        plan = plan_resources(self._config.resources, nodes.alive(), self._survey.todo, can_grow=attached)
+        if attached and plan.gpus_per_engine:
+            progress.has_gpus = lambda: any(node.gpus for node in nodes.alive())
+        return plan
 
     def _begin(self) -> None:
         """Makes the folder this run's. Old rows stay until the model has shown that it works."""
         if not self._begun:
-            if not self._earlier:
-                self._output.clear("data", schema.DATA)
-            self._output.clear("errors", schema.ERRORS)
             self._output.remove_drafts()
-            self._save("running")
+            self._ledger.make_way()
             self._begun = True
+            self._save("running")
 
     def _finish(self) -> RunResult:
-        audit = resume.audit(self._survey, self._output)
+        audit = self._ledger.audit([part.keys for part in self._survey.work])
         if audit.missing or audit.doubled:
             raise RunFailedError(
                 f"the audit of {self._output} found {audit.missing:,} input id(s) missing and {audit.doubled:,} "
-                "stored twice; did the input change, or another run write there, during this one?"
+                "stored twice; did the input change during the run, or were parts copied in by hand?"
             )
         if audit.unlisted:
             say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
-        self._save("finished")
+        self._save("finished", audit.causes)
         result = RunResult(
             output=str(self._output),
             rows=self._survey.rows,
             done=audit.done,
             failed=audit.failed,
             skipped=self._skipped,
-            errors=self._manifest.errors,
+            errors=audit.causes,
             seconds=self._manifest.timings["seconds"],
             ok=audit.failed <= self._config.max_failed_fraction * self._survey.rows,
         )
         summary(result, self._tally, self._bottleneck, self._config)
         return result
 
-    def _record_stop(self, status: Status) -> None:
-        if self._begun:
-            try:
-                self._save(status)
-            except OSError:  # the store may be the very thing that failed
-                return
-
-    def _save(self, status: Status) -> None:
+    def _save(self, status: Status, causes: dict[str, int] | None = None) -> None:
         manifest, tally = self._manifest, self._tally
         manifest.status = status
-        rows = {"rows": self._survey.rows, "done": self._skipped + tally.done, "failed": tally.failed}
-        manifest.counts = (
-            rows | {"skipped": self._skipped, "chats": self._survey.chats} | dict(sorted(tally.readings.counts.items()))
-        )
-        manifest.errors = dict(tally.causes.most_common())
+        manifest.counts = {
+            "rows": self._survey.rows,
+            "done": self._skipped + tally.done,
+            "failed": self._given_up + tally.failed,
+            "skipped": self._skipped,
+            "changed": self._ledger.changed,
+            "chats": self._survey.chats,
+        } | dict(sorted(tally.readings.counts.items()))
+        manifest.errors = dict(tally.causes.most_common()) if causes is None else causes
         manifest.timings["seconds"] = round(time.monotonic() - self._started, 3)
         manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}
         manifest.bottleneck = asdict(self._bottleneck) if self._bottleneck else None
         manifest.notices = tally.readings.notices
-        manifest.save(self._output)
+        manifest.save(self._output, describes_folder=self._begun)

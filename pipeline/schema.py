@@ -4,7 +4,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.output import OutputOptions
+from pipeline.fingerprint import stored_form
+from pipeline.output import Folder, OutputOptions
 from stages.address import redact_address
 from stages.conversation import Text
 from stages.record import Picture, Record
@@ -25,6 +26,7 @@ DATA = pa.schema(
         "prompt_token_ids": pa.list_(pa.int32()),
         "completion_token_ids": pa.list_(pa.int32()),
         "input": pa.string(),
+        "fingerprint": pa.string(),
     }
 )
 ERRORS = pa.schema(
@@ -35,8 +37,10 @@ ERRORS = pa.schema(
         "message": pa.string(),
         "retryable": pa.bool_(),
         "input": pa.string(),
+        "fingerprint": pa.string(),
     }
 )
+FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
 
 
 def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
@@ -70,6 +74,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
         "prompt_token_ids": reply.prompt_token_ids if options.token_ids else None,
         "completion_token_ids": reply.completion_token_ids if options.token_ids else None,
         "input": record.input,
+        "fingerprint": stored_form(record),
     }
 
 
@@ -83,6 +88,7 @@ def error_row(record: Record) -> dict[str, Any]:
         "message": _storable(failure.message),
         "retryable": failure.retryable,
         "input": _storable(record.input),
+        "fingerprint": stored_form(record),
     }
 
 

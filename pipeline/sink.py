@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from pipeline import schema
 from pipeline.block import Block
+from pipeline.breaker import Breaker, outcomes_of
 from pipeline.output import Output, OutputOptions
 from stages.lru import MIB
 from stages.meter import Readings
@@ -16,6 +18,7 @@ from stages.meter import Readings
 COMMIT_SECONDS = 20
 _PART_BYTES = 64 * MIB
 _PART_BLOCKS = 2000
+_PAUSES = (0.5, 2, 5)  # seconds before a write is tried again
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Tally:
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # a message for each cause
     readings: Readings = field(default_factory=Readings)
+    outcomes: list[str] = field(default_factory=list)  # of one block, for the breaker
 
     def add(self, other: "Tally") -> None:
         self.done += other.done
@@ -38,10 +42,10 @@ class Tally:
 
 def tally_block(table: pa.Table) -> Tally:
     block = Block.from_arrow(table)
-    tally = Tally(readings=block.readings)
+    tally = Tally(readings=block.readings, outcomes=outcomes_of(block.records))
     for record in block.records:
         if failure := record.failure:
-            cause = f"{failure.stage}: {failure.kind}"
+            cause = failure.cause
             tally.failed += 1
             tally.causes[cause] += 1
             tally.examples.setdefault(cause, f"{record.id}: {failure.message}")
@@ -53,10 +57,9 @@ def tally_block(table: pa.Table) -> Tally:
     return tally
 
 
-def write_part(options: OutputOptions, name: str, *tables: pa.Table) -> float:
+def write_part(output: Output, options: OutputOptions, name: str, *tables: pa.Table) -> float:
     """Returns the seconds that it took. A retry has the same name and the same blocks, so it doubles nothing."""
     start = time.perf_counter()
-    output = Output(options.path)
     records = sorted((record for table in tables for record in Block.from_arrow(table).records), key=lambda r: r.id)
     if results := [schema.data_row(record, options) for record in records if not record.failure]:
         output.write_part("data", name, results, schema.DATA)
@@ -68,24 +71,35 @@ def write_part(options: OutputOptions, name: str, *tables: pa.Table) -> float:
 class Writer:
     """An actor, since Ray ends idle task workers, and each new one spends two seconds on its imports."""
 
+    def __init__(self, address: str, claim: str | None, options: OutputOptions) -> None:
+        self._place = address, claim
+        self._options = options
+
     def count(self, table: pa.Table) -> Tally:
         return tally_block(table)
 
-    def write(self, options: OutputOptions, name: str, *tables: pa.Table) -> float:
-        return write_part(options, name, *tables)
+    def write(self, name: str, *tables: pa.Table) -> float:
+        output = Output(*self._place)
+        for pause in _PAUSES:
+            with suppress(Exception):  # each store's client has errors of its own
+                return write_part(output, self._options, name, *tables)
+            time.sleep(pause)
+        return write_part(output, self._options, name, *tables)
 
 
 class Sink:
-    def __init__(self, options: OutputOptions, run_id: str, tally: Tally, writers: int) -> None:
+    def __init__(
+        self, output: Output, options: OutputOptions, run_id: str, tally: Tally, breaker: Breaker, writers: int
+    ) -> None:
         import ray
 
         self._ray = ray
-        self._options = options.model_copy(update={"path": Output(options.path).address})
+        self._breaker = breaker
         self._run_id = run_id
         self._tally = tally
         # They ask for no CPU, because the actors and the readers may hold them all.
-        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8, max_concurrency=4)(Writer)
-        self._writers = [actor.remote() for _ in range(writers)]
+        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
+        self._writers = [actor.remote(output.address, output.claim, options) for _ in range(writers)]
         self._parts = 0
         self._blocks: list[Any] = []
         self._bytes = 0
@@ -123,8 +137,7 @@ class Sink:
         blocks, self._blocks, self._bytes = self._blocks, [], 0
         if blocks:
             self._parts += 1
-            write = self._writer.write.options(retry_exceptions=[OSError])
-            self._writing.append(write.remote(self._options, f"part-{self._run_id}-{self._parts:05}", *blocks))
+            self._writing.append(self._writer.write.remote(f"part-{self._run_id}-{self._parts:05}", *blocks))
 
     def _collect(self, timeout: float | None) -> None:
         written, self._writing = self._ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
@@ -132,3 +145,4 @@ class Sink:
         counted, self._counting = self._ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
         for tally in self._ray.get(counted):
             self._tally.add(tally)
+            self._breaker.note(tally.outcomes)

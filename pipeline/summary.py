@@ -21,7 +21,8 @@ def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, conf
         _say_counts(result, tally)
         _say_speed(result, tally, bottleneck)
     else:
-        say(f"Nothing to do: all {result.rows:,} row(s) are done.")
+        given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
+        say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
     if not result.ok:
         say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")

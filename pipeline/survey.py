@@ -1,19 +1,27 @@
-"""One pass over the input before any work: how many rows, under which ids, with which columns."""
+"""One pass over the input before any work: its rows, its columns, and which rows need doing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
+
 from pipeline.config import Config
-from pipeline.keys import Keys, keys_of, merged, repeats
+from pipeline.fingerprint import fingerprint_of
+from pipeline.keys import Keys, contains, key_of, keys_of, merged, repeats
+from pipeline.ledger import Ledger
 from pipeline.output import Output
+from pipeline.read import Work
 from pipeline.sources.listing import list_input
+from pipeline.sources.options import InputOptions
 from pipeline.sources.reading import read_shard
-from pipeline.sources.row import Shard
+from pipeline.sources.row import Row, Shard
 from stages.chat import ends_with_assistant
 from stages.errors import UsageError
 from stages.prompt import PromptOptions
+from stages.record import Fingerprint
 
+_BATCH = 2048
+_NO_FINGERPRINT = Fingerprint(bytes(8), b"", ())
 _MAX_COLUMNS = 10_000
 _MAX_NOTICES = 20
 _CONTINUED = (
@@ -25,67 +33,93 @@ _CONTINUED = (
 @dataclass
 class ShardSurvey:
     shard: Shard
-    keys: Keys = field(default_factory=lambda: keys_of([]))
+    rows: int = 0
+    skip: int = 0  # leading rows that need nothing
+    todo: list[Keys] = field(default_factory=list)
+    failed_before: list[Keys] = field(default_factory=list)
+    touched: bytearray = field(default_factory=bytearray)
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     notices: dict[str, None] = field(default_factory=dict)
     chats: int = 0
     unreadable: int = 0
     first_error: str = ""
 
+    def note(self, row: Row, options: InputOptions) -> None:
+        if not self.columns.keys() >= row.columns.keys() and len(self.columns) < _MAX_COLUMNS:
+            self.columns.update(dict.fromkeys(row.columns))
+        if chat := options.chat_column(row.columns):
+            self.chats += 1
+            if not options.reference_turn and ends_with_assistant(row.columns[chat]):
+                self.notices[_CONTINUED] = None
+        if row.notices and len(self.notices) < _MAX_NOTICES:
+            self.notices.update(dict.fromkeys(row.notices))
+        if row.error:
+            self.unreadable += 1
+            self.first_error = self.first_error or row.error.message
+
 
 @dataclass(frozen=True)
 class Survey:
     shards: list[ShardSurvey]
+    work: list[Work]
     notices: list[str]
 
     @property
     def rows(self) -> int:
-        return sum(len(shard.keys) for shard in self.shards)
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def todo(self) -> int:
+        return sum(len(part.keys) for part in self.work)
 
     @property
     def chats(self) -> int:
         return sum(shard.chats for shard in self.shards)
 
 
-def survey_input(config: Config) -> Survey:
-    listing = list_input(config.input, Output(config.output.path).holds)
+def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
+    output = Output(config.output.path)
+    ledger = ledger or Ledger(output, fresh=True)
+    listing = list_input(config.input, output.holds)
     shards, left = [], config.input.limit
     for shard in listing.shards:
-        shards.append(_survey_shard(shard, config, left))
-        if left is not None and not (left := left - len(shards[-1].keys)):
+        shards.append(_survey_shard(shard, config, ledger, left))
+        if left is not None and not (left := left - shards[-1].rows):
             break
+    work = []
+    for found, changed in zip(shards, ledger.find_changed([bytes(found.touched) for found in shards]), strict=True):
+        if len(keys := merged([*found.todo, changed])):
+            work.append(Work(found.shard, keys, merged(found.failed_before), found.skip))
+        found.todo, found.failed_before, found.touched = [], [], bytearray()
     notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices))[:_MAX_NOTICES]
-    survey = Survey(shards, listing.notices + notices)
+    survey = Survey(shards, work, listing.notices + notices)
     if listing.described_images > survey.rows and not config.input.limit:
         survey.notices.append(
             f"The metadata has {survey.rows:,} row(s) for {listing.described_images:,} images. Those that it leaves "
             "out are not rows; input.format=images takes every image, and no metadata."
         )
     _check_columns(survey, config)
-    _check_ids(survey, config)
+    _check_ids(survey, config, ledger)
     return survey
 
 
-def _survey_shard(shard: Shard, config: Config, limit: int | None) -> ShardSurvey:
-    found = ShardSurvey(shard)
-
-    def ids() -> Iterable[str]:
-        for row_id, row in islice(read_shard(shard, config), limit):
-            if len(found.columns) < _MAX_COLUMNS:
-                found.columns.update(dict.fromkeys(row.columns))
-            if chat := config.input.chat_column(row.columns):
-                found.chats += 1
-                if not config.input.reference_turn and ends_with_assistant(row.columns[chat]):
-                    found.notices[_CONTINUED] = None
-            if row.notices and len(found.notices) < _MAX_NOTICES:
-                found.notices.update(dict.fromkeys(row.notices))
-            if row.error:
-                found.unreadable += 1
-                found.first_error = found.first_error or row.error.message
-            yield row_id
-
-    found.keys = keys_of(ids())
-    return found
+def _survey_shard(shard: Shard, config: Config, ledger: Ledger, limit: int | None) -> ShardSurvey:
+    found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, config), limit), not ledger.empty
+    while True:
+        ids, fingerprints = [], []
+        for row_id, row in islice(rows, _BATCH):
+            found.note(row, config.input)
+            ids.append(row_id)
+            fingerprints.append(fingerprint_of(row, config.input) if compare else _NO_FINGERPRINT)
+        if not ids:
+            return found
+        sorting = ledger.sort_out(keys := keys_of(ids), fingerprints)
+        found.todo.append(keys[sorting.todo])
+        found.failed_before.append(keys[sorting.todo & sorting.failed_before])
+        found.touched += sorting.touched
+        if found.skip == found.rows and not sorting.todo.any() and not sorting.touched:
+            found.skip += len(ids)
+        found.rows += len(ids)
 
 
 def _check_columns(survey: Survey, config: Config) -> None:
@@ -122,19 +156,18 @@ def _check_columns(survey: Survey, config: Config) -> None:
         )
 
 
-def _check_ids(survey: Survey, config: Config) -> None:
-    twice = repeats(merged(shard.keys for shard in survey.shards))
+def _check_ids(survey: Survey, config: Config, ledger: Ledger) -> None:
+    twice = np.union1d(repeats(merged(part.keys for part in survey.work)), ledger.met_twice())
     if not len(twice):
         return
     places = (
         (row_id, row.place)
         for found in survey.shards
-        if twice[0] in found.keys
-        for key, (row_id, row) in zip(found.keys, read_shard(found.shard, config), strict=False)
-        if key == twice[0]
+        for row_id, row in read_shard(found.shard, config)
+        if contains(twice[:1], key_of(row_id))
     )
     (row_id, first), (_, second) = islice(places, 2)
     raise UsageError(
-        f"the id {row_id!r} stands twice, at {first} and {second} ({len(twice):,} repeat(s) in all); "
+        f"the id {row_id!r} stands twice, at {first} and {second} ({len(twice):,} id(s) repeat); "
         "name a column of distinct values as input.id, or set input.id='' to use each row's place"
     )

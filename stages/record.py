@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from stages.conversation import Message
 from stages.errors import RowError
@@ -50,11 +50,23 @@ class Failure:
     message: str
     retryable: bool
 
+    @property
+    def cause(self) -> str:
+        return f"{self.stage}: {self.kind}"
+
+
+class Fingerprint(NamedTuple):
+    quick: bytes
+    text: bytes
+    files: tuple[str, ...]
+
 
 @dataclass
 class Record:
     id: str
     input: str = "{}"  # the row's other columns, as JSON
+    fingerprint: Fingerprint | None = None
+    failed_before: bool = False  # in an earlier run
     messages: list[Message] = field(default_factory=list)
     raw: bool = False  # the one message is a whole prompt, for no chat template
     images: list[Picture] = field(default_factory=list)

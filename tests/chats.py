@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.families import WORDS
-
+CORPUS = (
+    "the a of and here is are some original image crops to help you see better what this that red green blue cat "
+    "dog photo describe compare count table page user model assistant system first second left right"
+)
+WORDS = CORPUS.split()
 PHOTOS = Path(__file__).parent.parent / "examples" / "photos"
 
 

@@ -8,6 +8,7 @@ from pipeline import cluster
 from tests import servers
 
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
+os.environ.update(RAY_worker_niceness="0")  # or they starve beside the tests that run in parallel
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -29,5 +30,5 @@ def server():
 @pytest.fixture(scope="module")
 def ray_cluster():
     """One embedded cluster for a module's runs."""
-    with cluster.connected() as nodes:
-        yield nodes
+    with cluster.connected():
+        yield

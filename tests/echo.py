@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from pipeline.job import Job, Shed
-from pipeline.run import Run
+from pipeline.run import run_as
 from stages.decode import Decode
 from stages.record import Reply
 from tests.harness import make_config
@@ -37,7 +37,7 @@ def echo_config(folder, path, **sections):
 
 
 def run_echo(folder, path, overwrite=False, job_type=EchoJob, **sections):
-    return Run(echo_config(folder, path, **sections), overwrite, job_type).execute()
+    return run_as(job_type, echo_config(folder, path, **sections), overwrite)
 
 
 def write_jsonl(path, rows):

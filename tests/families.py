@@ -6,14 +6,11 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.chats import CORPUS
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-docling-258M"
 
-CORPUS = (
-    "the a of and here is are some original image crops to help you see better what this that red green blue cat "
-    "dog photo describe compare count table page user model assistant system first second left right"
-)
-WORDS = CORPUS.split()
 TEXT = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
 TEXT |= {"num_key_value_heads": 2, "max_position_embeddings": 2048}
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -14,8 +14,6 @@ from stages.engines.checkpoint import find_checkpoint
 from stages.errors import RowError
 from stages.meter import Meter
 from stages.record import Record
-from tests import oracle
-from tests.chats import as_row
 
 
 def make_config(model="unused", path="unused", output="unused", **sections):
@@ -81,13 +79,3 @@ class Harness:
 def completions(records):
     assert [record.failure for record in records] == [None] * len(records)
     return [record.reply.completion_token_ids for record in records]
-
-
-def check_against_generate(name, chats, limits, resources, **processor):
-    harness = Harness(name, model_={"processor": processor}, resources=resources)
-    records = [harness.record(as_row(chat), str(n), max_new_tokens=limits[n]) for n, chat in enumerate(chats)]
-    ours = completions(harness.answer(records))
-    prepared = [oracle.inputs(name, chat, **processor) for chat in chats]
-    assert [record.reply.prompt_token_ids for record in records] == [p["input_ids"][0].tolist() for p in prepared]
-    assert ours == [oracle.completion(name, inputs, limit) for inputs, limit in zip(prepared, limits, strict=True)]
-    return harness.meter.take()

@@ -1,8 +1,6 @@
 """An input's rows, as the read stage gives them."""
 
-from pipeline.keys import keys_of
 from pipeline.read import read_records
-from pipeline.resume import remaining
 from pipeline.survey import survey_input
 from tests.harness import make_config
 
@@ -10,7 +8,7 @@ from tests.harness import make_config
 def read(path, **sections):
     """The records, by id."""
     config = make_config(path=path, **sections)
-    work = remaining(survey_input(config), keys_of([]))
+    work = survey_input(config).work
     return {record.id: record for part in work for record in read_records(part, config)}
 
 

@@ -3,11 +3,9 @@
 from pipeline import schema, sink
 from pipeline.actors import apply
 from pipeline.block import Block
-from pipeline.keys import keys_of
 from pipeline.manifest import Manifest
 from pipeline.output import Output
 from pipeline.read import read_records
-from pipeline.resume import remaining
 from pipeline.survey import survey_input
 from stages.engines.checkpoint import Checkpoint
 from stages.errors import RowError
@@ -21,7 +19,7 @@ def write_output(path, folder, replies, job_type=EchoJob, **sections):
     """`replies` maps an id to its text, to a text and a finish reason, or to None for a failure."""
     config = make_config(path=path, output=folder, **sections)
     job, meter, output = job_type(config, Checkpoint(config.model.name)), Meter(), Output(str(folder))
-    work = remaining(survey := survey_input(config), keys_of([]))
+    work = (survey := survey_input(config)).work
     records = fetched([record for part in work for record in read_records(part, config)], job.fetch(meter))
     stages = job.cpu_stages(meter)
     output.clear("data", schema.DATA)
@@ -32,7 +30,7 @@ def write_output(path, folder, replies, job_type=EchoJob, **sections):
             record.fail("generate", RowError("planted", "the test says so"))
         else:
             record.reply = Reply(*((reply, "stop") if isinstance(reply, str) else reply), [1, 2, 3], [4, 5])
-        sink.write_part(config.output, f"part-{number:05}", Block([record]).to_arrow())
+        sink.write_part(output, config.output, f"part-{number:05}", Block([record]).to_arrow())
     manifest = Manifest.start("test", config, job.checkpoint)
     manifest.status, manifest.counts = "finished", {"chats": survey.chats}
     manifest.save(output)

@@ -17,7 +17,6 @@ def test_the_embedded_ray_is_told_to_contact_nobody_and_to_attach_to_nothing(mon
         seen.update(settings, environment=dict(os.environ), bootstrap=bootstrap)
 
     monkeypatch.setattr(ray, "init", init)
-    monkeypatch.setattr(ray, "nodes", list)
     before = dict(os.environ)
     with cluster.connected():
         assert os.environ["HOME"] == before["HOME"]

@@ -81,3 +81,8 @@ def test_a_mistake_in_the_file_is_named(tmp_path, content, message):
 def test_the_command_line_starts_without_the_heavy_libraries():
     code = "import sys, pipeline.cli; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_key_that_holds_a_mapping_takes_one_on_the_command_line():
+    config = load_config(["input.path=x", "output.path=y", "model.name=z", "model.processor={do_resize: false}"])
+    assert config.model.processor == {"do_resize": False}

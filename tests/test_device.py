@@ -15,8 +15,9 @@ from stages.engines.transformers.fallback import PaddedBatches
 from stages.engines.transformers.loading import choose_dtype
 from stages.engines.transformers.runner import Runner
 from tests import oracle
+from tests.agreement import check_against_generate
 from tests.chats import as_row, generated_chats, turn
-from tests.harness import Harness, check_against_generate
+from tests.harness import Harness
 
 LIMITS = [9, 3, 14, 5, 12, 7]
 

@@ -13,9 +13,10 @@ from stages.engines.transformers.attention import UnsupportedError
 from stages.engines.transformers.runner import Runner
 from stages.errors import RowError
 from tests import oracle
+from tests.agreement import check_against_generate
 from tests.chats import PHOTOS, as_row, generated_chats, image, picture, turn
 from tests.families import SMOLVLM
-from tests.harness import Harness, check_against_generate, completions
+from tests.harness import Harness, completions
 
 CHAT = [turn("user", image(picture(1)), "what is this")]
 

@@ -11,8 +11,11 @@ from stages.errors import UsageError
 )
 def test_the_default_pools_leave_a_cpu_free_and_fit_the_gpus(nodes, rows):
     plan = plan_resources(ResourceOptions(), nodes, rows)
-    actors = plan.fetch.actors + plan.cpu.actors + plan.engine.actors
-    assert 0 < actors * plan.cpus_per_actor <= sum(node.cpus for node in nodes) - 1 + 1e-9
+    assert (
+        0
+        < sum(pool.actors * pool.cpus for pool in (plan.fetch, plan.cpu, plan.engine))
+        <= sum(node.cpus for node in nodes) - 1 + 1e-9
+    )
     assert plan.engine.actors * plan.gpus_per_engine <= sum(node.gpus for node in nodes)
 
 
@@ -35,3 +38,14 @@ def test_there_is_one_engine_for_each_gpu_or_else_one_on_all_the_cores():
 def test_pools_that_would_hang_are_refused(options, node, reason):
     with pytest.raises(UsageError, match=reason):
         plan_resources(ResourceOptions(**options), [node], 100)
+
+
+@pytest.mark.parametrize(("gpus", "engines"), [(0.5, 10), (0.3, 15), (1, 5), (2, 2), (3, 1)])
+def test_engines_take_parts_of_a_gpu_or_several_on_one_node(gpus, engines):
+    plan = plan_resources(ResourceOptions(gpus_per_engine=gpus), [Node(32, 3), Node(32, 2)], 10**6)
+    assert plan.engine.actors == engines
+
+
+def test_on_a_cluster_that_can_grow_a_pool_may_be_larger_than_it_is_now():
+    plan = plan_resources(ResourceOptions(engine_actors=[2, 8]), [Node(8, 1)], 10**6, can_grow=True)
+    assert (plan.engine.actors, plan.engine.most, plan.engines_waiting, plan.cpu.most) == (2, 8, 1, 64)

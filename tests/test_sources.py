@@ -8,9 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.keys import keys_of
 from pipeline.read import read_blocks
-from pipeline.resume import remaining
 from pipeline.survey import survey_input
 from stages.errors import UsageError
 from tests.chats import encoded, picture
@@ -101,7 +99,7 @@ def test_a_table_is_never_held_whole(tmp_path, kind):
     getattr(pd.DataFrame(rows), f"to_{kind.removesuffix('l')}")(path, **options)
     config = make_config(path=path)
     tracemalloc.start()
-    (work,) = remaining(survey_input(config), keys_of([]))
+    (work,) = survey_input(config).work
     assert sum(len(block.records) for block in read_blocks(work, config, 8)) == 1000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -15,14 +15,16 @@ def read_image(file: File, config: Config) -> Iterator[Row]:
         try:
             pages = _count_pages(file, pdf)
         except RowError as error:
-            yield Row(file, file.name, {"image": file.address}, RowError(error.kind, f"{file.name}: {error}"))
+            yield Row(
+                file, file.name, {"image": file.address}, RowError(error.kind, f"{file.name}: {error}"), is_file=True
+            )
             return
     if pages == 1 and not pdf:
-        yield Row(file, file.name, {"image": file.address})
+        yield Row(file, file.name, {"image": file.address}, is_file=True)
         return
     for page in range(1, pages + 1):
         columns = {"image": {"path": file.address, "page": page}, "page": page, "pages": pages}
-        yield Row(file, f"{file.name}#page={page}", columns)
+        yield Row(file, f"{file.name}#page={page}", columns, is_file=True)
 
 
 def _count_pages(file: File, pdf: bool) -> int:

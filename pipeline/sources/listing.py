@@ -13,6 +13,7 @@ from stages.address import is_web, locate, redact, redact_address, resolve, sche
 from stages.errors import UsageError, first_line
 
 _IMAGES_PER_SHARD = 4096
+_STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created")
 _CLUTTER = ("thumbs.db", "desktop.ini", "_success")
 
 
@@ -26,9 +27,12 @@ class Listing:
 def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listing:
     """The output is left out, should it lie inside the input."""
     roots, chosen, notices, described = [], {}, [], 0
+    stamps: dict[str, str] = {}
     asked = None if options.format == "auto" else options.format
     for path in options.paths:
-        root, addresses, named = _expand(path)
+        root, found, named = _expand(path)
+        addresses = list(found)
+        stamps |= found
         roots.append(root)
         if named:
             chosen[addresses[0]] = asked or format_of_named(addresses[0])
@@ -41,7 +45,7 @@ def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listi
     base = os.path.commonprefix([root.rstrip("/") + "/" for root in roots]).rpartition("/")[0] + "/"
     by_format: dict[Format, list[File]] = {}
     for address, kind in chosen.items():
-        by_format.setdefault(kind, []).append(File(address, without_query(address).removeprefix(base)))
+        by_format.setdefault(kind, []).append(File(address, without_query(address).removeprefix(base), stamps[address]))
     shards = []
     for kind, group in by_format.items():
         size = _IMAGES_PER_SHARD if kind == "images" else 1
@@ -49,26 +53,30 @@ def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listi
     return Listing(shards, notices, described)
 
 
-def _expand(path: str) -> tuple[str, list[str], bool]:
-    """The folder that names are relative to, the files, and whether the path names one file."""
+def _expand(path: str) -> tuple[str, dict[str, str], bool]:
+    """The folder that names are relative to, the files with their stamps, and whether the path names one file."""
     if not path.strip():
         raise UsageError("input.path is empty")
     address = resolve(path)
     try:
         store, inner = locate(address)
         if store.isfile(inner):
-            return without_query(address).rpartition("/")[0], [address], True
+            return (
+                without_query(address).rpartition("/")[0],
+                {address: "" if is_web(address) else _stamp(store.info(inner))},
+                True,
+            )
         if is_web(address):
             raise UsageError(f"input.path: the server has no file at {redact_address(address)}")
         root = inner
         if store.isdir(inner):  # before globs, since a folder may be called "photos [1]"
-            found = list(_walk(store, inner))
+            found = dict(_walk(store, inner))
         else:
             while glob.has_magic(root) and not store.isdir(root):
                 root = root.rpartition("/")[0]
             pattern = glob.escape(root) + inner[len(root) :]
-            found = [name for match in store.glob(pattern) for name in _walk(store, match)] if root != inner else []
-        found = sorted({name for name in found if not _is_clutter(name[len(root) :])})
+            found = dict(_glob(store, pattern)) if root != inner else {}
+        found = {name: found[name] for name in sorted(found) if not _is_clutter(name[len(root) :])}
         if not found:
             raise UsageError(f"input.path: {redact_address(path)} matches no file{_neighbours(store, root)}")
     except UsageError:
@@ -77,14 +85,23 @@ def _expand(path: str) -> tuple[str, list[str], bool]:
         raise UsageError(f"input.path: cannot list {redact_address(path)}: {redact(first_line(error))}") from None
     # The address as it was written keeps what the store leaves out of its own paths, such as the scheme.
     prefix = address[: address.rfind(inner)] if inner in address else f"{scheme_of(address)}://"
-    return prefix + root, [prefix + name for name in found], False
+    return prefix + root, {prefix + name: stamp for name, stamp in found.items()}, False
 
 
-def _walk(store: Any, path: str) -> Iterator[str]:
+def _stamp(info: dict[str, Any]) -> str:
+    return " ".join(str(info[key]) for key in _STAMP_FIELDS if key in info)
+
+
+def _glob(store: Any, pattern: str) -> Iterator[tuple[str, str]]:
+    for name, info in store.glob(pattern, detail=True).items():
+        yield from [(name, _stamp(info))] if info["type"] == "file" else _walk(store, name)
+
+
+def _walk(store: Any, path: str) -> Iterator[tuple[str, str]]:
     if "local" not in store.protocol:
-        yield from store.find(path)
+        yield from ((name, _stamp(info)) for name, info in store.find(path, detail=True).items())
     elif not os.path.isdir(path):
-        yield path
+        yield path, ""
     else:  # unlike fsspec's, this walk follows links, and does not pass over a folder that it cannot read
         for folder, folders, names in os.walk(path, followlinks=True, onerror=_raise):
             here = os.path.realpath(folder) + "/"
@@ -93,7 +110,7 @@ def _walk(store: Any, path: str) -> Iterator[str]:
                 for name in folders
                 if not name.startswith(".") and not here.startswith(os.path.realpath(f"{folder}/{name}") + "/")
             ]
-            yield from (os.path.join(folder, name) for name in names)
+            yield from ((os.path.join(folder, name), "") for name in names)
 
 
 def _raise(error: OSError) -> None:

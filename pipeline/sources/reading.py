@@ -31,11 +31,14 @@ _READERS: dict[Format, Callable[[File, Config], Iterator[Row]]] = {
 }
 
 
-def read_shard(shard: Shard, config: Config) -> Iterator[tuple[str, Row]]:
+def read_shard(shard: Shard, config: Config, skip: int = 0) -> Iterator[tuple[str, Row]]:
     arrange, id_column = Columns(config, shard.files[0], shard.format == "webdataset"), config.input.id_column
     for file in shard.files:
         try:
             for row in _READERS[shard.format](file, config):
+                if skip:
+                    skip -= 1
+                    continue
                 arrange(row)
                 yield _id_of(row, id_column), row
         except MemoryError:

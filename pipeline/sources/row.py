@@ -16,6 +16,7 @@ from stages.errors import RowError
 class File:
     address: str  # an absolute path or a URL
     name: str  # relative to the input's folder
+    stamp: str = ""  # changes with the content, for an object that a store has listed
 
     @property
     def folder(self) -> str:
@@ -47,4 +48,5 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)
     error: RowError | None = None
     generation: GenerationOptions | None = None  # the row's own
+    is_file: bool = False  # the row is an image file, or a page of one
     notices: tuple[str, ...] = ()

@@ -50,8 +50,15 @@ class EngineOptions(Options):
     prefix_cache_gb: float | None = Field(None, ge=0)
     feature_cache_gb: float | None = Field(None, ge=0)
     cuda_graphs: bool = True
-    gpus_per_engine: float | None = Field(None, ge=0, le=1)
+    gpus_per_engine: float | None = Field(None, ge=0)
     engine_threads: int | None = Field(None, ge=1)
+
+    @field_validator("gpus_per_engine")
+    @classmethod
+    def _whole_or_part_of_one(cls, gpus: float | None) -> float | None:
+        if gpus and gpus > 1 and not gpus.is_integer():
+            raise ValueError("must be a whole number, or a part of one GPU")
+        return gpus
 
     @property
     def gpu_share(self) -> float:

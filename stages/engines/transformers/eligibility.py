@@ -83,6 +83,8 @@ def close(logits: torch.Tensor, expected: torch.Tensor) -> bool:
 
 def _check_config(model: Any) -> None:
     text = model.config.get_text_config()
+    if len({weight.device for weight in model.parameters()}) > 1:
+        raise UnsupportedError("its layers lie on several devices")
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
     if others := set(getattr(text, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:

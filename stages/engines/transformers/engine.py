@@ -58,7 +58,8 @@ class Engine:
         device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
         if gpu and device.type == "cpu":
             meter.notice("The engine was given a GPU that torch cannot use, so it runs on the CPU.")
-        return cls(load_model(checkpoint, model.dtype, device), load_tokenizer(checkpoint), options, meter)
+        gpus = int(options.gpus_per_engine or 1) if device.type == "cuda" else 1
+        return cls(load_model(checkpoint, model.dtype, device, gpus), load_tokenizer(checkpoint), options, meter)
 
     async def __call__(self, record: Record) -> None:
         assert record.request is not None

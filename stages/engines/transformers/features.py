@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stages.engines.request import Request, Tile
 from stages.engines.transformers import tiles
+from stages.engines.transformers.lanes import Lanes
 from stages.errors import UsageError
 from stages.lru import Lru
 from stages.meter import Meter
@@ -40,13 +41,15 @@ class Vision:
         self._batch_values = 2**26 if model.device.type == "cuda" else 2**20
         self._output_type: Any = None
         self._as_list = False
+        self._lanes = Lanes(torch.get_num_threads() if model.device.type == "cpu" else 1)
 
     def encoder_outputs(self, wanted: list[Tile], like: Request) -> dict[str, Any]:
         """What the model's `forward` takes as `mm_encoder_outputs`."""
         found = {tile.key: known for tile in wanted if (known := self._recent.get(tile.key))}
         new = list({tile.key: tile for tile in wanted if tile.key not in found}.values())
-        for batch in self._batches(new):
-            for tile, encoded in zip(batch, self._run(batch, like), strict=True):
+        batches = self._batches(new)
+        for batch, outputs in zip(batches, self._lanes.map(lambda batch: self._run(batch, like), batches), strict=True):
+            for tile, encoded in zip(batch, outputs, strict=True):
                 found[tile.key] = encoded
                 self._recent.put(tile.key, encoded, sum(part.nbytes for part in (encoded.main, *encoded.deep)))
         self._meter.count("tiles_reused", len(wanted) - len(new))

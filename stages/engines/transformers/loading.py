@@ -27,14 +27,15 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return _load(transformers.AutoTokenizer, checkpoint, "tokenizer")
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device) -> Any:
+def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int = 1) -> Any:
     chosen = choose_dtype(dtype, device, load_config(checkpoint).model_type)
-    model, report = _load(
-        transformers.AutoModelForImageTextToText, checkpoint, "weights", dtype=chosen, output_loading_info=True
-    )
+    if gpus > 1 and not transformers.utils.is_accelerate_available():
+        raise UsageError("resources.gpus_per_engine: one model on several GPUs needs panscan's `multi-gpu` extra")
+    settings = {"dtype": chosen, "output_loading_info": True} | ({"device_map": "balanced"} if gpus > 1 else {})
+    model, report = _load(transformers.AutoModelForImageTextToText, checkpoint, "weights", **settings)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.name: {checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.to(device).eval()
+    return (model if gpus > 1 else model.to(device)).eval()
 
 
 def choose_dtype(asked: str, device: torch.device, model_type: str) -> torch.dtype:

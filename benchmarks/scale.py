@@ -1,0 +1,122 @@
+"""How time and memory grow with the rows, with an engine that does nothing. Each measurement has its own process."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+from PIL import Image
+
+from benchmarks.timed import NoEngineJob, timed_run
+from pipeline import Config, schema
+from pipeline.fingerprint import fingerprint_of
+from pipeline.job import Shed
+from pipeline.manifest import Manifest
+from pipeline.output import Output
+from pipeline.read import read_records
+from pipeline.sources.reading import read_shard
+from pipeline.survey import survey_input
+from stages.decode import Decode
+from stages.engines.checkpoint import Checkpoint
+from stages.meter import Meter
+from stages.record import Reply, Stage
+
+
+class NoModelJob(NoEngineJob):
+    def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
+        return [Decode(self.config.decode), Shed(keep_bytes=False)]
+
+
+def job(folder: Path, name: str, rows: int) -> Config:
+    with (folder / f"{name}.jsonl").open("w") as file:
+        for n in range(rows):
+            print(
+                json.dumps({"id": f"row-{n}", "question": f"What is in photo {n}?", "image": f"{n % 1000}.jpg"}),
+                file=file,
+            )
+    pools = {"fetch_actors": 1, "cpu_actors": 1, "engine_actors": 1, "gpus_per_engine": 0, "block_rows": 128}
+    return Config.model_validate(
+        {
+            "input": {"path": file.name},
+            "model": {"name": str(folder)},
+            "output": {"path": f"{folder}/{name}"},
+            "resources": pools,
+        }
+    )
+
+
+def measure(config: Config) -> dict[str, float]:
+    """Memory is the proportional set size, so the object store counts once."""
+    peaks, me = {"tree": 0.0, "driver": 0.0}, psutil.Process()
+
+    def watch() -> None:
+        while True:
+            with suppress(psutil.Error):
+                peaks["tree"] = max(
+                    peaks["tree"], sum(p.memory_full_info().pss for p in (me, *me.children(recursive=True)))
+                )
+                peaks["driver"] = max(peaks["driver"], me.memory_info().rss)
+            time.sleep(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    timing = timed_run(config, NoModelJob)
+    return peaks | {"working": timing.seconds, "whole": timing.seconds + timing.startup}
+
+
+def pretend_done(config: Config) -> None:
+    """Stores a result for every row, with its real fingerprint, without running it."""
+    output, (work,) = Output(config.output.path), survey_input(config).work
+    record = next(read_records(work, config))
+    record.reply = Reply("A reply.", "stop", [], [])
+    rows = (
+        schema.data_row(replace(record, id=row_id, fingerprint=fingerprint_of(row, config.input)), config.output)
+        for row_id, row in read_shard(work.shard, config)
+    )
+    for number in range(0, len(work.keys), 100_000):
+        output.write_part("data", f"part-{number}", islice(rows, 100_000), schema.DATA)
+    Manifest.start("earlier", config, Checkpoint(config.model.name)).save(output)
+
+
+def apart(work: Callable[[Config], Any], config: Config) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, config).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="*", default=[20_000, 200_000])
+    parser.add_argument("--done", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("config.json").write_text("{}")
+        for n in range(1000):
+            Image.new("RGB", (32, 32), (n % 256, n // 4, 0)).save(folder / f"{n}.jpg")
+        for rows in arguments.rows:
+            run = apart(measure, job(folder, f"rows-{rows}", rows))
+            print(
+                f"{rows:,} rows: {run['working'] / rows * 1e3:.3f} ms a row after start-up; peak memory "
+                f"{run['tree'] / 1e6:,.0f} MB in all, {run['driver'] / 1e6:,.0f} MB in the driver",
+                flush=True,
+            )
+        if done := arguments.done:
+            fresh = apart(measure, job(folder, "fresh", 1000))
+            apart(pretend_done, job(folder, "grown", done))
+            grown = apart(measure, job(folder, "grown", done + 1000))
+            print(
+                f"1,000 new rows: {fresh['whole']:.1f} s alone, and {grown['whole']:.1f} s beside {done:,} finished; "
+                f"the driver's peak grew by {(grown['driver'] - fresh['driver']) / done:.1f} bytes for each"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+# Every night, the new and changed rows. `panscan submit` lasts as long as the job, so Forbid keeps runs apart.
+# Should its pod die while the job goes on, the output's lock still refuses the next one.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: panscan-nightly
+data:
+  job.yaml: |
+    input: {path: s3://my-bucket/photos}
+    prompt: {user: Describe this photo.}
+    model: {name: google/gemma-3-4b-it}
+    output: {path: s3://my-bucket/captions}
+    resources: {gpus_per_engine: 1, engine_actors: [1, 8]}
+    retry: retryable
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: panscan-nightly
+spec:
+  schedule: "0 2 * * *"
+  timeZone: Etc/UTC
+  concurrencyPolicy: Forbid
+  startingDeadlineSeconds: 3600
+  jobTemplate:
+    spec:
+      backoffLimit: 2
+      podFailurePolicy:
+        rules:
+          - action: FailJob  # a config or an input that cannot be used is not tried again
+            onExitCodes: {operator: In, values: [2]}
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: submit
+              image: panscan:0.1.0
+              command: [panscan, submit, /config/job.yaml, --address, "http://panscan-head-svc:8265"]
+              env:
+                - {name: RAY_AUTH_MODE, value: token}
+                - name: RAY_AUTH_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: panscan, key: auth_token}
+              volumeMounts:
+                - {name: config, mountPath: /config}
+          volumes:
+            - name: config
+              configMap: {name: panscan-nightly}

@@ -1,0 +1,28 @@
+# For a cluster whose image has Ray but not panscan's other dependencies:
+#   panscan submit CONFIG --address URL --runtime-env jobs/runtime-env.yaml
+#   ray job submit --working-dir . --runtime-env jobs/runtime-env.yaml -- python -m pipeline run CONFIG
+# Each node then installs several GB before its first job, which the image in infra/ spares it.
+# Keep secrets out of this file: Ray shows a job's runtime environment in its dashboard.
+pip:
+  - aiohttp==3.14.5
+  - fsspec==2026.9.0
+  - huggingface_hub==2.8.0
+  - Jinja2==3.1.6
+  - numpy==2.4.6
+  - pandas==3.1.2
+  - pillow==13.0.0
+  - psutil==7.2.2
+  - pyarrow==27.0.0
+  - pydantic==2.14.4
+  - pypdfium2==5.15.2
+  - PyYAML==6.0.5
+  - rich==15.0.0
+  - tokenizers==0.23.3
+  - torch==2.14.1
+  - torchvision==0.29.1
+  - transformers==5.27.1
+  - typer==0.27.3
+  - yarl==1.25.1
+  - s3fs==2026.9.0
+config:
+  setup_timeout_seconds: 1800

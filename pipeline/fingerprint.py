@@ -1,0 +1,100 @@
+"""Tells whether a row has changed since it was done.
+
+A stored fingerprint has two halves. Both cover the row's columns. The quick one adds its image files' sizes and times,
+and the exact one their content. So a file is read again only if it was touched, and generated for only if it differs.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from pipeline.sources.options import InputOptions
+from pipeline.sources.row import Row
+from stages.address import locate, resolve, scheme_of
+from stages.chat import parse_chat
+from stages.errors import RowError
+from stages.image_cell import pictures_in
+from stages.record import Fingerprint, Picture, Record
+
+
+def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
+    if row.is_file:  # its one column is where the file lies, which a copy changes
+        text, files = _hash(b""), [row.file.address]
+    else:
+        chat, images = options.chat_column(row.columns), options.image_columns(row.columns)
+        root = resolve(options.image_root) if options.image_root else row.file.folder
+        values = sorted(item for item in row.columns.items() if item[1] is not None)
+        remote_root = root if "://" in root else None
+        text = _hash(_ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind]).encode())
+        files = _local_files(row, chat, images, root)
+    stamps = [row.file.stamp if "://" in address else _stamp(address) for address in files]
+    return Fingerprint(_hash(text + " ".join(stamps).encode()), text, tuple(files))
+
+
+def stored_form(record: Record) -> str:
+    if not (known := record.fingerprint):
+        return "0" * 32
+    hashes = {picture.address: picture.sha256 for picture in record.images}
+    return (known.quick + _exact(known, [hashes.get(address, "") for address in known.files])).hex()
+
+
+def quick_halves(stored: list[str]) -> bytes:
+    return bytes.fromhex("".join(text[:16] for text in stored))
+
+
+def exact_halves(stored: list[str]) -> bytes:
+    return bytes.fromhex("".join(text[16:] for text in stored))
+
+
+def exact_now(known: Fingerprint) -> bytes | None:
+    """Reads the row's files. None if one cannot be read."""
+    hashes = []
+    for address in known.files:
+        try:
+            store, path = locate(address)
+            if not store.isfile(path):
+                return None
+            with store.open(path, "rb") as stream:
+                digest = hashlib.sha256()
+                while chunk := stream.read(2**20):
+                    digest.update(chunk)
+        except OSError:
+            return None
+        hashes.append(digest.hexdigest())
+    return _exact(known, hashes)
+
+
+def _exact(known: Fingerprint, file_hashes: list[str]) -> bytes:
+    return _hash(known.text + " ".join(file_hashes).encode())
+
+
+def _local_files(row: Row, chat: str | None, images: list[str], root: str) -> list[str]:
+    items: list[Any] = []
+    with suppress(RowError):  # the row will fail when it is read
+        for name in images:
+            items += pictures_in(row.columns.get(name), root)
+        if chat:
+            items += [item for turn in parse_chat(row.columns[chat], root).turns for item in turn.items]
+    addresses = {item.address for item in items if isinstance(item, Picture) and item.address}
+    return sorted(address for address in addresses if scheme_of(address) == "file")
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return "absent"
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"  # no program can set the last one back
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
+
+
+_ENCODER = json.JSONEncoder(
+    default=lambda value: hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value),
+    skipkeys=True,
+    check_circular=False,
+)

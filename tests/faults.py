@@ -1,0 +1,92 @@
+"""A job slow enough to be shot at, and whose right replies are known. `python -m tests.faults` is its command."""
+
+import asyncio
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+from pipeline import cli, sink
+from pipeline.run import run_as
+from tests.chats import encoded, picture
+from tests.echo import Echo, EchoJob, stored, write_jsonl
+from tests.processes import Watched
+
+
+class Fragile:
+    name = "decode"
+
+    def __call__(self, record):
+        if record.messages[0].text == "kill the decoder":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class SlowEcho(Echo):
+    def __init__(self, meter):
+        self._slots = asyncio.Semaphore(8)
+        self._meter = meter
+
+    async def __call__(self, record):
+        if record.messages[0].text == "kill the engine":
+            os.kill(os.getpid(), signal.SIGKILL)
+        async with self._slots:
+            await asyncio.sleep(0.05 + int(record.id) % 5 * 0.04)  # so blocks end out of order
+        self._meter.count(f"rows_on_gpus_{os.environ.get('CUDA_VISIBLE_DEVICES')}_of_{os.getppid()}_by_{os.getpid()}")
+        await super().__call__(record)
+
+
+class SlowJob(EchoJob):
+    def cpu_stages(self, meter):
+        return [Fragile(), *super().cpu_stages(meter)]
+
+    def engine(self, plan, meter):
+        return SlowEcho(meter)
+
+
+class Drill:
+    """An input in which each 50th image is broken, and the commands that run it."""
+
+    def __init__(self, folder, rows, environment=None, output=None, questions=None):
+        self.folder, self.environment = Path(folder), environment
+        self.output = output or self.folder / "out"
+        (self.folder / "model").mkdir(exist_ok=True)
+        (self.folder / "model/config.json").write_text("{}")
+        for n in range(50):
+            (self.folder / f"{n}.png").write_bytes(encoded(picture(n, (n + 1, 9))) if n else b"broken")
+        questions = {n: f"q{n}" for n in range(rows)} | (questions or {})
+        write_jsonl(
+            self.folder / "rows.jsonl",
+            [{"id": n, "question": q, "image": f"{n % 50}.png"} for n, q in questions.items()],
+        )
+        self.replies = {str(n): f"{q} {n % 50 + 1}x9" for n, q in questions.items() if n % 50 and "kill" not in q}
+        self.failures = {str(n) for n in questions} - self.replies.keys()
+
+    def start(self, *settings):
+        paths = [
+            f"input.path={self.folder}/rows.jsonl",
+            f"model.name={self.folder}/model",
+            f"output.path={self.output}",
+        ]
+        command = [sys.executable, "-m", "tests.faults", "run", *paths, *settings]
+        return Watched(command, env=self.environment, cwd=Path(__file__).parent.parent)
+
+    def finish(self, *settings):
+        with self.start(*settings) as run:
+            assert run.wait() == 0, run.stderr
+            return run.stderr
+
+    def parts(self):
+        return len(list(self.folder.glob("out/data/part-*")))
+
+    def check(self, output=None):
+        assert {key: row["response"] for key, row in stored(output or self.output).items()} == self.replies
+        assert stored(output or self.output, "errors").keys() == self.failures
+
+
+if __name__ == "__main__":
+    from tests.faults import SlowJob as ImportableJob
+
+    sink.COMMIT_SECONDS = 0.5
+    cli.run_job = partial(run_as, ImportableJob)
+    cli.main()

@@ -1,0 +1,205 @@
+"""A job that is run again and again over an input that changes."""
+
+import json
+import os
+import shutil
+import threading
+import time
+from itertools import count
+
+import huggingface_hub
+import pytest
+
+from pipeline import lock, upkeep
+from pipeline.ledger import Ledger
+from pipeline.output import Output
+from pipeline.result import RunFailedError
+from pipeline.survey import survey_input
+from stages.errors import UsageError
+from tests.chats import encoded, image, picture, turn
+from tests.echo import EchoJob, manifest, run_echo, stored, write_jsonl
+from tests.harness import make_config
+from tests.outputs import write_output
+from tests.servers import status
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def draw(path, width):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded(picture(0, (width, 5)), "BMP"))
+
+
+def test_only_new_and_changed_rows_are_done_and_they_replace_their_old_results(tmp_path, server):
+    folder, out = tmp_path / "set", tmp_path / "out"
+    for name in "abc":
+        draw(folder / f"{name}.bmp", 4)
+    server.routes["/a"] = encoded(picture(0, (7, 7)))
+    rows = {
+        "same": {"question": "q", "image": "a.bmp"},
+        "text": {"question": "old", "image": "a.bmp"},
+        "file": {"question": "q", "image": "b.bmp"},
+        "chat": {"messages": [turn("user", image("b.bmp"), "q")]},
+        "gone": {"question": "q", "image": "c.bmp"},
+        "url": {"question": "q", "image": f"{server.url}/a"},
+    }
+
+    def run(folder):
+        return run_echo(tmp_path, write_jsonl(folder / "rows.jsonl", [{"id": key, **row} for key, row in rows.items()]))
+
+    run(folder)
+    before = (folder / "b.bmp").stat()
+    (folder / "b.bmp").write_bytes(encoded(picture(0, (20, 1)), "BMP"))
+    os.utime(folder / "b.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (folder / "b.bmp").stat().st_size == before.st_size
+    (folder / "a.bmp").touch()
+    (folder / "c.bmp").unlink()
+    rows = {"new": {"question": "new"}} | rows | {"text": {"question": "new", "image": "a.bmp"}}
+    result = run(folder)
+    assert (result.skipped, result.done, result.failed, manifest(out)["counts"]["changed"]) == (2, 6, 1, 4)
+    replies = {"same": "q 4x5", "text": "new 4x5", "file": "q 20x1", "chat": "q 20x1", "url": "q 7x7", "new": "new"}
+    assert {key: row["response"] for key, row in stored(out).items()} == replies
+    assert len(server.requests["/a"]) == 1
+
+    del rows["gone"]
+    assert run(shutil.copytree(folder, tmp_path / "copy")).skipped == 6
+    assert stored(out, "errors") == {}
+    history = [json.loads(path.read_text())["counts"] for path in sorted(out.glob("runs/*"), key=os.path.getmtime)]
+    assert [(counts["done"], counts["skipped"]) for counts in history] == [(6, 0), (6, 2), (6, 6)]
+
+
+def todo(path, out, retry_all=True):
+    config = make_config(path=path, output=out, prompt={"user": "Hi"})
+    return survey_input(config, Ledger(Output(str(out)), fresh=False, retry_all=retry_all)).todo
+
+
+def test_an_image_folder_may_be_copied_and_its_untouched_files_are_not_read(tmp_path, monkeypatch):
+    for n in range(3):
+        draw(tmp_path / f"set/{n}.bmp", 4)
+    write_output(tmp_path / "set", tmp_path / "out", {}, prompt={"user": "Hi"})
+    copy = shutil.copytree(tmp_path / "set", tmp_path / "copy")
+    assert todo(copy, tmp_path / "out") == 0
+    draw(copy / "1.bmp", 8)
+    assert todo(copy, tmp_path / "out") == 1
+    monkeypatch.setattr("pipeline.ledger.exact_now", lambda _: pytest.fail("a file was read"))
+    assert todo(tmp_path / "set", tmp_path / "out") == 0
+
+
+def test_a_repeated_id_is_caught_among_finished_rows_too(tmp_path):
+    rows = [{"id": n, "image": str(tmp_path / "a.bmp")} for n in range(3)]
+    draw(tmp_path / "a.bmp", 4)
+    write_output(path := write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", {}, prompt={"user": "Hi"})
+    with pytest.raises(UsageError, match="'1' stands twice"):
+        todo(write_jsonl(path, [*rows, rows[1]]), tmp_path / "out")
+
+
+def test_a_key_limits_retries_to_failures_that_may_pass_and_rows_that_changed(tmp_path, server):
+    server.routes |= {"/busy": status(503), "/gone": status(404)}
+    images = {"busy": f"{server.url}/busy", "gone": f"{server.url}/gone", "late": "late.bmp"}
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"id": key, "question": "q", "image": i} for key, i in images.items()])
+    run_echo(tmp_path, path, fetch={"retries": 0})
+    server.routes["/busy"] = encoded(picture(0))
+    draw(tmp_path / "late.bmp", 4)
+    result = run_echo(tmp_path, path, retry="retryable")
+    assert (result.done, result.errors, len(server.requests["/gone"])) == (2, {"fetch: http_404": 1}, 1)
+    assert list(stored(tmp_path / "out", "errors")) == ["gone"]
+
+
+def test_a_job_stops_early_when_a_server_is_down(tmp_path, server):
+    def down(handler):
+        time.sleep(0.02)
+        handler.reply(503)
+
+    server.routes |= {f"/{n}": down for n in range(5000)}
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": f"{server.url}/{n}"} for n in range(5000)])
+    with pytest.raises(RunFailedError, match=r"last 200 rows failed in fetch: http_503"):
+        run_echo(tmp_path, path, fetch={"retries": 0})
+    assert len(server.requests) < 2000
+    assert not [thread for thread in threading.enumerate() if "StreamingExecutor" in thread.name]
+
+
+class NotesItsCommit(EchoJob):
+    def engine(self, plan, meter):
+        meter.notice(f"loaded {self.checkpoint.commit}")
+        return super().engine(plan, meter)
+
+
+def test_a_model_that_has_moved_on_the_hub_does_not_mix_in(tmp_path, monkeypatch):
+    for commit, rows in (("old", 1), ("new", 2)):
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", lambda *_, c=commit, **__: f"/snapshots/{c}/config.json"
+        )
+        path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q"}] * rows)
+        run_echo(tmp_path, path, input={"images": []}, job_type=NotesItsCommit, model_={"name": "some/model"})
+        assert (manifest(tmp_path / "out")["model_commit"], manifest(tmp_path / "out")["notices"]) == (
+            "old",
+            ["loaded old"],
+        )
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_small_parts_are_merged_and_a_kill_at_any_step_loses_and_doubles_nothing(tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q"}] * (upkeep.SMALL_PARTS_KEPT + 2))
+    (tmp_path / "model").mkdir()
+    write_output(path, tmp_path / "whole", {}, model_={"name": str(tmp_path / "model")})
+    expected, check = stored(tmp_path / "whole"), Output._check_claim
+    for last_step in count():
+        out, steps = shutil.copytree(tmp_path / "whole", tmp_path / f"out{last_step}"), count()
+
+        def dies(self, steps=steps, last_step=last_step):
+            if next(steps) >= last_step:
+                raise Killed
+
+        monkeypatch.setattr(Output, "_check_claim", dies)
+        try:
+            upkeep.compact(Output(str(out)), "run")
+            break
+        except Killed:
+            monkeypatch.setattr(Output, "_check_claim", check)
+        assert sorted(row["id"] for row in Output(str(out)).rows("data", ["id"])) == sorted(expected)
+        run_echo(tmp_path, path, output=out)
+        assert (stored(out), len(list(out.glob("data/*")))) == (expected, 1)
+    assert last_step > upkeep.SMALL_PARTS_KEPT
+
+
+def test_of_runs_that_start_together_one_writes(tmp_path):
+    together, outcomes = threading.Barrier(4), []
+
+    def contend(name):
+        together.wait()
+        try:
+            with lock.locked(Output(str(tmp_path)), name):
+                outcomes.append("wrote")
+                deadline = time.monotonic() + 20
+                while len(outcomes) < 4 and time.monotonic() < deadline:
+                    time.sleep(0.05)
+        except UsageError:
+            outcomes.append("refused")
+
+    threads = [threading.Thread(target=contend, args=(name,)) for name in "abcd"]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert sorted(outcomes) == ["refused", "refused", "refused", "wrote"]
+
+
+def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_owner_cannot_write(
+    tmp_path, monkeypatch
+):
+    output = Output(str(tmp_path))
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())
+    with lock.locked(output, "first"), pytest.raises(UsageError, match="another run"), lock.locked(output, "second"):
+        pass
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 600)
+    with lock.locked(output, "stalled") as stalled:
+        time.sleep(0.2)
+        monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+        with lock.locked(output, "next") as taken_over:
+            taken_over.write("a", b"next")
+            with pytest.raises(RunFailedError, match="lock"):
+                stalled.write("a", b"stalled")
+    assert output.read("a") == b"next"
