@@ -31,7 +31,7 @@ def read_webdataset(file: File, config: Config) -> Iterator[Row]:
     with file.open() as stream, tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictHeader) as tar:
         for number, (key, members) in enumerate(groupby(_members(tar), lambda member: member[0]), 1):
             row = Row(file, f"{file.name}#row={number}", {"id": key})
-            images = {}
+            images: dict[str, Any] = {}
             for _, ending, member in members:
                 try:
                     if ending.rpartition(".")[2] in IMAGE_ENDINGS:
