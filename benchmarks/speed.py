@@ -90,9 +90,11 @@ def best_matrix_rate() -> float:
     return 2 * 1024 * 768 * 3072 / 1e9 / min(times)
 
 
-def measure(work: Workload, folder: Path, rounds: int, vllm_python: str | None) -> bool:
+def measure(work: Workload, folder: Path, rounds: int, vllm_python: str | None, sizes: list[int] | None) -> bool:
     """Prints the workload's lines of the table. Returns whether all tokens agreed."""
-    trials = {batch: run_peer("transformers", sys.executable, work, folder, batch) for batch in work.batch_sizes}
+    trials = {
+        batch: run_peer("transformers", sys.executable, work, folder, batch) for batch in sizes or work.batch_sizes
+    }
     batch = min(trials, key=lambda size: trials[size].seconds)
     baseline = f"transformers, batch {batch}"
     runs: dict[str, list[Measured]] = {"panscan": [], baseline: [trials[batch]]}
@@ -128,6 +130,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", default=(names := ["captions", "questions", "pages"]), choices=names)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--batches", type=int, nargs="+", help="the sizes that the baseline tries, if its best is known"
+    )
     parser.add_argument("--photos", type=Path, help="a folder of photos; by default, 32 cut-outs of the examples")
     parser.add_argument("--vllm-python", help="a Python that has vLLM")
     arguments = parser.parse_args()
@@ -137,7 +142,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         works = [workloads.build(work, Path(name), arguments.photos) for work in arguments.work]
-        agreed = [measure(work, Path(name), arguments.rounds, arguments.vllm_python) for work in works]
+        agreed = [
+            measure(work, Path(name), arguments.rounds, arguments.vllm_python, arguments.batches) for work in works
+        ]
     sys.exit(0 if all(agreed) else "The tokens differ.")
 
 
