@@ -55,7 +55,7 @@ def main() -> None:
                     folder,
                     arguments.rows,
                     cluster.environment | {"RAY_ADDRESS": cluster.address},
-                    questions={7: "kill the decoder"},
+                    questions={7: "kill decode"},
                 )
                 one_job(cluster, drill, rng, kills, arguments.kills)
                 drill.check()

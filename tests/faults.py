@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -14,34 +15,47 @@ from tests.echo import Echo, EchoJob, stored, write_jsonl
 from tests.processes import Watched
 
 
-class Fragile:
-    name = "decode"
-
-    def __call__(self, record):
-        if record.messages[0].text == "kill the decoder":
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
-class SlowEcho(Echo):
-    def __init__(self, meter):
-        self._slots = asyncio.Semaphore(8)
-        self._meter = meter
-
-    async def __call__(self, record):
-        if record.messages[0].text == "kill the engine":
-            os.kill(os.getpid(), signal.SIGKILL)
-        async with self._slots:
-            await asyncio.sleep(0.05 + int(record.id) % 5 * 0.04)  # so blocks end out of order
-        self._meter.count(f"rows_on_gpus_{os.environ.get('CUDA_VISIBLE_DEVICES')}_of_{os.getppid()}_by_{os.getpid()}")
-        await super().__call__(record)
+def maybe_die(stage, record, folder):
+    """A row's question can ask a stage to die once, or each time."""
+    question, trace = record.messages[0].text, folder / f"died-in-{stage}"
+    if question == f"kill {stage}" or (question == f"hit {stage} once" and not trace.exists()):
+        trace.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class SlowJob(EchoJob):
+    @property
+    def folder(self):
+        return Path(self.config.input.path).parent
+
+    def fetch(self, meter):
+        fetch = super().fetch(meter)
+
+        async def fragile(record):
+            maybe_die("fetch", record, self.folder)
+            await fetch(record)
+
+        fragile.name = "fetch"
+        return fragile
+
     def cpu_stages(self, meter):
-        return [Fragile(), *super().cpu_stages(meter)]
+        fragile = partial(maybe_die, "decode", folder=self.folder)
+        fragile.name = "decode"
+        return [fragile, *super().cpu_stages(meter)]
 
     def engine(self, plan, meter):
-        return SlowEcho(meter)
+        slots = asyncio.Semaphore(8)
+
+        async def slow(record):
+            async with slots:
+                maybe_die("generate", record, self.folder)
+                crawl = (self.folder / "crawl").exists()
+                await asyncio.sleep(crawl + 0.05 + int(record.id) % 5 * 0.04)  # so blocks end out of order
+            meter.count(f"rows_on_gpus_{os.environ.get('CUDA_VISIBLE_DEVICES')}_of_{os.getppid()}")
+            await Echo()(record)
+
+        slow.name = "generate"
+        return slow
 
 
 class Drill:
@@ -75,6 +89,13 @@ class Drill:
         with self.start(*settings) as run:
             assert run.wait() == 0, run.stderr
             return run.stderr
+
+    @contextmanager
+    def crawling(self):
+        """Keeps the job from ending before a test has done its harm."""
+        (self.folder / "crawl").touch()
+        yield
+        (self.folder / "crawl").unlink()
 
     def parts(self):
         return len(list(self.folder.glob("out/data/part-*")))

@@ -40,7 +40,7 @@ class Watched:
     def stderr(self):
         return os.pread(self._errors.fileno(), 2**24, 0).decode()
 
-    def until(self, condition, seconds=150):
+    def until(self, condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, self.stderr

@@ -27,37 +27,41 @@ def joined(cluster):
 
 
 def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, tmp_path):
-    drill = Drill(tmp_path, 1500, joined)
+    questions = {101: "hit fetch once", 202: "hit decode once", 303: "hit generate once"}
+    drill = Drill(tmp_path, 400, joined, questions=questions)
     with drill.start() as run:
-        for title in ("FetchActor", "CpuActor", "Writer", "EngineActor"):
-            run.until(lambda before=drill.parts(): drill.parts() > before)  # noqa: B008
-            cluster.titled(title)[0].kill()
+        with drill.crawling():
+            run.until(drill.parts)
+            cluster.titled("Writer")[0].kill()
         assert run.wait() == 0, run.stderr
     drill.check()
+    assert len(list(tmp_path.glob("died-in-*"))) == 3
 
 
 def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(cluster, joined, tmp_path):
-    drill = Drill(tmp_path, 700, joined)
-    with drill.start() as run:
-        run.until(drill.parts)
-        with drill.start() as rival:
-            assert (rival.wait(), "another run is writing" in rival.stderr) == (2, True)
-        run.process.terminate()
-        assert (run.wait(), manifest(drill.output)["status"]) == (143, "interrupted")
-    with drill.start() as run:
-        wait_for(lambda: "to do" in run.stderr and cluster.titled("Writer"))[-1].rlimit(psutil.RLIMIT_FSIZE, (99, 99))
-        assert (run.wait(), "File too large" in run.stderr, "Traceback" in run.stderr) == (1, True, False)
-    before = drill.parts()
-    with drill.start() as run:
-        run.until(lambda: drill.parts() > before)
-        run.process.send_signal(signal.SIGKILL)
+    drill = Drill(tmp_path, 600, joined)
+    with drill.crawling():
+        with drill.start() as run:
+            run.until(drill.parts)
+            with drill.start() as rival:
+                assert (rival.wait(), "another run is writing" in rival.stderr) == (2, True)
+            run.process.terminate()
+            assert (run.wait(), manifest(drill.output)["status"]) == (143, "interrupted")
+        wait_for(lambda: not cluster.titled("Writer"))
+        with drill.start() as run:
+            wait_for(lambda: cluster.titled("Writer"))[0].rlimit(psutil.RLIMIT_FSIZE, (99, 99))  # as a full disk
+            assert (run.wait(), "File too large" in run.stderr, "Traceback" in run.stderr) == (1, True, False)
+        before = drill.parts()
+        with drill.start() as run:
+            run.until(lambda: drill.parts() > before)
+            run.process.send_signal(signal.SIGKILL)
     assert "Waiting" not in drill.finish()
     drill.check()
     assert len(list(tmp_path.glob("out/runs/*.json"))) == 4
 
 
 def test_a_row_that_kills_its_actor_fails_alone(joined, tmp_path):
-    drill = Drill(tmp_path, 30, joined, questions={21: "kill the engine"})
+    drill = Drill(tmp_path, 30, joined, questions={21: "kill generate"})
     drill.finish()
     drill.check()
     errors = stored(drill.output, "errors")
@@ -65,7 +69,7 @@ def test_a_row_that_kills_its_actor_fails_alone(joined, tmp_path):
 
 
 def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluster, joined, tmp_path):
-    drill = Drill(tmp_path, 1600, joined)
+    drill = Drill(tmp_path, 1400, joined)
     with drill.start(
         "resources.gpus_per_engine=0.5",
         "resources.engine_actors=[1,3]",
@@ -74,11 +78,12 @@ def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluste
         "resources.max_batch=8",
     ) as run:
         run.until(lambda: "Waiting for 0.5 free GPU(s)" in run.stderr)
-        first = cluster.add_node(gpus=1)
-        run.until(drill.parts)
-        second = cluster.add_node(gpus=1)
-        run.until(lambda: len(cluster.titled("EngineActor")) == 3)
-        kill_tree(first)
+        with drill.crawling():
+            first = cluster.add_node(gpus=1)
+            run.until(drill.parts)
+            second = cluster.add_node(gpus=1)
+            run.until(lambda: len(cluster.titled("EngineActor")) == 3)
+            kill_tree(first)
         assert run.wait() == 0, run.stderr
     kill_tree(second)
     drill.check()

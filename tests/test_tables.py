@@ -117,6 +117,7 @@ def test_a_tsv_with_no_header_and_bare_quotes(tmp_path):
         ("a.csv", CLEAN["csv"].encode("utf-16"), "save the file as UTF-8"),
         ("a.jsonl", CLEAN["jsonl"].encode("utf-16"), "save the file as UTF-8"),
         ("a.csv", "id,question\n", "no rows"),
+        ("a.csv", "# Exported: today, by me\nid,question\n1,q\n", "input.skip_lines"),
         ("a.json", CLEAN["json"][:-40], r"line \d+ is not JSON"),
         ("a.json", '[{"question": "a"}\n{"question": "b"}]', "line 2 lacks a comma"),
         ("a.json", json.dumps({"data": ROWS}), "one JSON object"),
