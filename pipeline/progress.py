@@ -23,7 +23,7 @@ class Progress:
         self._tally = tally
         self._bar = Bar(
             SpinnerColumn(),
-            BarColumn(),
+            BarColumn(bar_width=20),
             TextColumn("{task.description}", markup=False),
             console=Console(file=progress_stream(), soft_wrap=True),
             redirect_stdout=False,

@@ -13,6 +13,7 @@ from tests.families import SMOLVLM
 from tests.processes import PANSCAN, Watched, panscan
 
 
+@pytest.mark.real_weights
 def test_smolvlm_captions_real_photos_as_generate_does(tmp_path):
     settings = ["input.limit=2", "output.token_ids=true", f"output.path={tmp_path}"]
     run = panscan("run", "configs/caption.yaml", *settings, cwd=PHOTOS.parent.parent)
