@@ -8,7 +8,8 @@ from pipeline import cluster
 from tests import servers
 
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
-os.environ.update(RAY_worker_niceness="0")  # or they starve beside the tests that run in parallel
+# Test files run side by side, where niced workers would starve, and spinning threads would hold each other up.
+os.environ.update(RAY_worker_niceness="0", OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

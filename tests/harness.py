@@ -64,7 +64,8 @@ class Harness:
 
     @contextmanager
     def engine(self):
-        engine = self.job.engine(plan_resources(self.config.resources, [Node(2)], 1), self.meter)
+        plan = plan_resources(self.config.resources, [Node(2)], 1)
+        engine = self.job.engine(replace(plan, engine_threads=self.config.resources.engine_threads or 1), self.meter)
         try:
             yield engine
         finally:

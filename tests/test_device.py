@@ -12,6 +12,7 @@ from stages.engines.transformers.attention import bands_for
 from stages.engines.transformers.budget import Budget
 from stages.engines.transformers.engine import Engine
 from stages.engines.transformers.fallback import PaddedBatches
+from stages.engines.transformers.features import Vision
 from stages.engines.transformers.loading import choose_dtype
 from stages.engines.transformers.runner import Runner
 from tests import oracle
@@ -106,6 +107,12 @@ def test_prepacked_weights_give_the_same_logits(checkpoint, monkeypatch):
         assert cpu_kernels.prepack(packed)
         assert {layer.gelu for name, layer in packed.named_modules() if name.endswith("fc1")} == {"tanh"}
         torch.testing.assert_close(packed(**inputs).logits, oracle.model(name)(**inputs).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_tiles_that_are_encoded_side_by_side_reach_their_own_rows(checkpoint, monkeypatch):
+    monkeypatch.setattr(Vision, "_batches", lambda _, tiles: [[tile] for tile in tiles])
+    readings = check_against_generate(checkpoint("idefics3"), generated_chats(6), LIMITS, {"engine_threads": 2})
+    assert readings.counts["tiles_encoded"] > 10
 
 
 def test_short_rows_are_not_padded_to_a_long_one():
