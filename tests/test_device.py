@@ -30,7 +30,7 @@ def traced(step, inputs):
 
 
 def capturing_with(monkeypatch, capture):
-    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda: False)
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda _: False)
     monkeypatch.setattr(graphs, "capture_for", lambda _: capture)
 
 
@@ -100,13 +100,23 @@ def test_a_gpu_gets_the_best_type_that_it_has(monkeypatch, has_bfloat16, model, 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_prepacked_weights_give_the_same_logits(checkpoint, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda _: True)
+    monkeypatch.setattr(cpu_kernels, "_fusing_wins", lambda: True)
     name = checkpoint("gemma3")
     inputs, packed = oracle.inputs(name, generated_chats(2)[1]), copy.deepcopy(oracle.model(name))
     with torch.inference_mode():
-        assert cpu_kernels.prepack(packed)
+        cpu_kernels.prepack(packed)
         assert {layer.gelu for name, layer in packed.named_modules() if name.endswith("fc1")} == {"tanh"}
         torch.testing.assert_close(packed(**inputs).logits, oracle.model(name)(**inputs).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_where_packing_wins_for_few_rows_alone_the_vision_tower_is_left_as_it_is(checkpoint, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda rows: rows < 100)
+    cpu_kernels.prepack(model := copy.deepcopy(oracle.model(checkpoint("gemma3"))))
+    packed = [name for name, layer in model.named_modules() if isinstance(layer, cpu_kernels.PackedLinear)]
+    assert "lm_head" in packed
+    assert not [name for name in packed if "vision" in name]
 
 
 def test_tiles_that_are_encoded_side_by_side_reach_their_own_rows(checkpoint, monkeypatch):

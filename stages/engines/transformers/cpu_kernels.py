@@ -1,13 +1,17 @@
-"""Faster float32 products on a CPU. torch's default, MKL, runs far below oneDNN on AMD's."""
+"""Faster float32 products on a CPU. Whether oneDNN beats torch's default, MKL, depends on the CPU and on the rows."""
 
-import time
 from collections.abc import Callable
+from functools import cache
+from timeit import timeit
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 64
+_DECODE_ROWS, _TILE_ROWS = 16, 512  # for the trials
+_CLEAR_WIN = 0.9
+_TOWERS = ("vision", "visual")
 
 
 class PackedLinear(nn.Linear):
@@ -19,18 +23,23 @@ class PackedLinear(nn.Linear):
         return _product(input, self.weight, self.bias, self.gelu)
 
 
-def prepack(model: Any) -> bool:
-    """Packs the model's linear layers in place, if that is faster on this machine."""
+def prepack(model: Any) -> None:
+    """Packs linear layers in place where that is faster on this machine: a tower's meet many rows, the others few."""
     first = next(model.parameters())
-    if not first.is_cpu or first.dtype != torch.float32 or not _onednn_wins():
-        return False
-    for layer in model.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = PackedLinear
-            layer.weight = nn.Parameter(_packed(layer.weight), requires_grad=False)
-    for module in model.modules():
-        _fuse_activation(module)
-    return True
+    if not first.is_cpu or first.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        return
+    in_towers, elsewhere = _onednn_wins(_TILE_ROWS), _onednn_wins(_DECODE_ROWS)
+    for name, layer in model.named_modules():
+        if type(layer) is nn.Linear and (in_towers if any(tower in name for tower in _TOWERS) else elsewhere):
+            pack(layer)
+    if in_towers and _fusing_wins():
+        for module in model.modules():
+            _fuse_activation(module)
+
+
+def pack(layer: nn.Linear) -> None:
+    layer.__class__ = PackedLinear
+    layer.weight = nn.Parameter(_packed(layer.weight), requires_grad=False)
 
 
 def _fuse_activation(block: Any) -> None:
@@ -54,18 +63,24 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "gelu" if gelu else "none", [], gelu or "")
 
 
-def _onednn_wins() -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    weight, rows = torch.ones(1536, 768), torch.ones(_TYPICAL_ROWS, 768)
+@cache
+def _onednn_wins(count: int) -> bool:
+    weight, rows = torch.ones(1536, 768), torch.ones(count, 768)
     packed = _packed(weight)
-    return _best_time(lambda: _product(rows, packed)) < _best_time(lambda: nn.functional.linear(rows, weight))
+    return _wins(lambda: _product(rows, packed), lambda: nn.functional.linear(rows, weight), _CLEAR_WIN)
 
 
-def _best_time(work: Callable[[], Tensor]) -> float:
-    times = []
-    for _ in range(30):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+@cache
+def _fusing_wins() -> bool:
+    packed, rows = _packed(torch.ones(1536, 768) / 768), torch.ones(_TILE_ROWS, 768)
+    return _wins(
+        lambda: _product(rows, packed, gelu="tanh"),
+        lambda: nn.functional.gelu(_product(rows, packed), approximate="tanh"),
+        1,
+    )
+
+
+def _wins(ours: Callable[[], Tensor], default: Callable[[], Tensor], margin: float) -> bool:
+    """By the best of a few turns each, since other processes are starting meanwhile."""
+    turns = [(timeit(ours, number=1), timeit(default, number=1)) for _ in range(12)]
+    return min(turn[0] for turn in turns) < margin * min(turn[1] for turn in turns)
