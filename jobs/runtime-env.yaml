@@ -8,6 +8,8 @@ pip:
   - fsspec==2026.9.0
   - huggingface_hub==2.8.0
   - Jinja2==3.1.6
+  - jsonschema==4.26.0
+  - llguidance==1.9.1
   - numpy==2.4.6
   - pandas==3.1.2
   - pillow==13.0.0

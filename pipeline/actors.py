@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from pipeline.block import Block
 from pipeline.breaker import Breaker, outcomes_of
+from stages.engines.base import EngineDiedError
 from stages.errors import RowError, UsageError
 from stages.meter import Meter
 from stages.record import AsyncStage, Record, Stage
@@ -124,4 +126,7 @@ class ManyAtOnce(_Actor[AsyncStage]):
         threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
 
     def _process(self, built: AsyncStage, records: list[Record]) -> None:
-        asyncio.run_coroutine_threadsafe(apply_at_once(built, records), self._loop).result()
+        try:
+            asyncio.run_coroutine_threadsafe(apply_at_once(built, records), self._loop).result()
+        except EngineDiedError:
+            os._exit(1)  # Ray starts the actor again, and gives it the same blocks

@@ -25,7 +25,11 @@ def find_bottleneck(readings: Readings, plan: Plan) -> Bottleneck | None:
     busy = seconds["generate"] / span
     if busy >= _BUSY:
         stage, advice = "generate", "add GPUs, or nodes; resources.engine_actors follows them"
-        if counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
+        if counts["requests_queued"] > counts["requests"] / 2:
+            advice = "if the server has room, raise resources.concurrency or resources.requests_per_minute"
+        elif counts["requests"]:
+            advice = "the server could be sent more at once: on a long run, raise resources.cpu_actors"
+        elif counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
             advice = "rows waited for the KV cache: raise resources.kv_cache_gb, or lower generation.max_new_tokens"
         elif counts["steps_at_max_batch"] > counts["decode_steps"] / 2 and seconds["generate.decode"] > span / 2:
             advice = "the batch was full: raise resources.max_batch"

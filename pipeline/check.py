@@ -51,9 +51,11 @@ def check(config: Config, rows: int, prompts: int) -> bool:
             )
             if len(sizes) <= prompts:
                 put(f"The prompt of {record.id}, as the model gets it:")
-                put(textwrap.indent(visible(job.spell(stages, request.token_ids)), "  ") + "\n")
+                put(textwrap.indent(visible(job.spell(stages, record)), "  ") + "\n")
         record.images, record.request = [], None
 
+    if config.model.engine == "openai":
+        general.append("The server makes the tiles and tokens, so they are not counted here. It was not called.")
     _put_sizes(sizes)
     failures = [(record.id, record.failure) for record in records if record.failure]
     for row_id, failure in failures:

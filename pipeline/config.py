@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pipeline.output import OutputOptions
 from pipeline.resources import ResourceOptions
 from pipeline.sources.options import InputOptions
+from pipeline.support import check_support
 from stages.decode import DecodeOptions
 from stages.engines.options import GenerationOptions, ModelOptions
 from stages.fetch import FetchOptions
@@ -28,6 +29,19 @@ class Config(Options):
     max_failed_fraction: float = Field(0.5, ge=0, le=1)
     retry: Literal["all", "retryable"] = "all"
     stop_after_failures: int = Field(200, ge=0)
+
+    @model_validator(mode="after")
+    def _fits_its_engine(self) -> "Config":
+        check_support(self)
+        return self
+
+    @property
+    def pools(self) -> ResourceOptions:
+        """The resources to plan with. A server needs no GPU of ours, and one actor can keep it full."""
+        if self.model.engine != "openai":
+            return self.resources
+        actors, at_hand = self.resources.engine_actors or 1, 2 * self.resources.concurrency
+        return self.resources.model_copy(update={"gpus_per_engine": 0, "engine_actors": actors, "max_batch": at_hand})
 
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""

@@ -105,8 +105,8 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _section(field: FieldInfo) -> type[BaseModel] | None:
-    kind = field.annotation
-    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
 def _fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -120,7 +120,7 @@ def _explain(problem: Any) -> tuple[str, str]:
     """The key, and what is wrong with it."""
     known = dict(_fields(Config))
     path = [str(step) for step in problem["loc"]]
-    key = ".".join(path[:2])
+    key = ".".join(path[: 3 if path[1:2] == ["second_try"] else 2])
     if problem["type"] == "extra_forbidden":
         elsewhere = [other for other in known if other.rpartition(".")[2] == path[-1]]
         nearest = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
@@ -131,4 +131,5 @@ def _explain(problem: Any) -> tuple[str, str]:
         keys = ", ".join(other for other in known if other.startswith(key + "."))
         return key, f"{key} is a section, with the keys {keys}"
     hint = " (put it in quotes)" if problem["type"] == "string_type" and problem["input"] is not None else ""
-    return key, f"{key}: {problem['msg'].removeprefix('Value error, ').replace('Input should', 'must', 1)}{hint}"
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must", 1) + hint
+    return key, f"{key}: {message}" if key else message

@@ -3,6 +3,8 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
 
 from pipeline.block import Block
 from pipeline.config import Config
@@ -10,7 +12,9 @@ from pipeline.read import Work, read_blocks
 from pipeline.resources import Plan
 from stages.decode import Decode
 from stages.engines.checkpoint import Checkpoint
-from stages.errors import RowError
+from stages.engines.openai.client import Client
+from stages.engines.openai.messages import Messages
+from stages.errors import RowError, UsageError
 from stages.fetch import Fetch
 from stages.lru import GIB
 from stages.meter import Meter
@@ -32,25 +36,58 @@ class Job:
         return Fetch(self.config.fetch, meter)
 
     def cpu_stages(self, meter: Meter) -> list[Stage]:
+        config = self.config
+        decode, crop = Decode(config.decode), PanAndScan(config.pan_and_scan)
+        shed = Shed(keep_bytes=config.output.images == "embed")
+        if config.model.engine == "openai":
+            return [decode, crop, Messages(config.generation), shed]
+
         from stages.engines.transformers.cpu_half import cpu_half
 
-        config = self.config
         render, preprocess = cpu_half(self.checkpoint, config.model, config.prompt, config.generation, meter)
         preprocess.note_cost_of(config.pan_and_scan)
-        shed = Shed(keep_bytes=config.output.images == "embed")
-        return [Decode(config.decode), render, PanAndScan(config.pan_and_scan), preprocess, shed]
+        stages: list[Stage] = [decode, render, crop, preprocess]
+        if config.model.engine == "vllm":
+            arguments = self._vllm_arguments(gpu=False)
+            from stages.engines.vllm.prepare import Prepare
 
-    def spell(self, cpu_stages: list[Stage], token_ids: list[int]) -> str:
+            stages.append(Prepare(arguments, preprocess))
+        return [*stages, shed]
+
+    def spell(self, cpu_stages: list[Stage], record: Record) -> str:
         """A prompt's text, with each run of image tokens folded."""
+        if not record.request or not record.request.token_ids:
+            return record.prompt
+
         from stages.engines.transformers.preprocess import Preprocess
 
-        return next(stage for stage in cpu_stages if isinstance(stage, Preprocess)).spell(token_ids)
+        return next(stage for stage in cpu_stages if isinstance(stage, Preprocess)).spell(record.request.token_ids)
 
     def engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+        model, gpu = self.config.model, plan.gpus_per_engine > 0
+        if model.engine == "openai":
+            from stages.engines.openai.engine import ServedEngine
+
+            client = Client(model, self.config.resources, plan.engine.most, meter)
+            return ServedEngine(model, self.config.generation, client, meter)
+        if model.engine == "vllm":
+            arguments = self._vllm_arguments(gpu)
+            from stages.engines.vllm.engine import VllmEngine
+
+            return VllmEngine(arguments, meter)
+
         from stages.engines.transformers.engine import Engine
 
         options = self.config.resources.model_copy(update={"engine_threads": plan.engine_threads})
-        return Engine.load(self.checkpoint, self.config.model, options, plan.gpus_per_engine > 0, meter)
+        return Engine.load(self.checkpoint, model, options, gpu, meter)
+
+    def _vllm_arguments(self, gpu: bool) -> Any:
+        if not find_spec("vllm"):
+            raise UsageError("model.engine: vllm needs panscan's `vllm` extra, on every node")
+
+        from stages.engines.vllm.arguments import engine_arguments
+
+        return engine_arguments(self.checkpoint, self.config.model, self.config.resources, gpu)
 
 
 @dataclass

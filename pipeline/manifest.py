@@ -10,12 +10,12 @@ from pydantic import BaseModel, Field, ValidationError
 from pipeline.config import Config
 from pipeline.output import Output
 from stages.address import redact_address, resolve
-from stages.engines.checkpoint import Checkpoint, model_folder
+from stages.engines.checkpoint import Checkpoint
 from stages.errors import UsageError
 
 FORMAT_VERSION = 1
 _NAME = "run.json"
-_LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow")
+_LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow", "vllm")
 Status = Literal["running", "finished", "interrupted", "failed"]
 
 
@@ -80,5 +80,6 @@ def resolved(config: Config) -> dict[str, Any]:
     settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
     settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
     settings["output"]["path"] = redact_address(resolve(config.output.path))
-    settings["model"]["name"] = model_folder(config.model.name) or config.model.name
+    settings["model"]["name"] = config.model.folder or config.model.name
+    settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
     return settings

@@ -53,10 +53,10 @@ class Progress:
             self._last_line = time.monotonic()
             say(text[0].upper() + text[1:])
 
-    def begin(self, model: str, plan: Plan, log: Path) -> None:
+    def begin(self, model: str, server: str | None, plan: Plan, log: Path) -> None:
         pool = plan.engine
         size = f"{pool.actors} to {pool.most}" if pool.most > pool.actors else pool.actors
-        engines = f"{size} GPU actor(s)" if plan.gpus_per_engine else "the CPU"
+        engines = f"{size} GPU actor(s)" if plan.gpus_per_engine else server or "the CPU"
         earlier = f" ({self._skipped:,} done before)" if self._skipped else ""
         self._say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
         if plan.engines_waiting:

@@ -8,6 +8,7 @@ from pipeline.output import Output
 from stages.errors import UsageError
 
 _CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
+_MAY_MOVE = ("model.base_url", "model.api_key_env")
 
 
 def earlier_run(output: Output, config: Config, overwrite: bool) -> Manifest | None:
@@ -24,7 +25,9 @@ def earlier_run(output: Output, config: Config, overwrite: bool) -> Manifest | N
         for section in now
         if isinstance(now[section], dict)
         for key, value in now[section].items()
-        if f"{section}.{key}".startswith(_CHANGE_RESULTS) and then[section][key] != value
+        if f"{section}.{key}".startswith(_CHANGE_RESULTS)
+        and f"{section}.{key}" not in _MAY_MOVE
+        and then[section][key] != value
     ]
     if not output.parts("data") and (changes or not output.parts("errors")):
         return None

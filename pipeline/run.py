@@ -28,7 +28,7 @@ from pipeline.summary import summary
 from pipeline.survey import survey_input
 from pipeline.terminal import chatter_to, say
 from stages.address import redact, scheme_of
-from stages.engines.checkpoint import find_checkpoint, model_folder
+from stages.engines.checkpoint import find_checkpoint
 from stages.errors import UsageError, first_line
 
 _UPLOADED = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's folder, and later deletes it
@@ -112,7 +112,7 @@ class _Run:
             from pipeline import graph  # imports Ray, which must come after the cluster's settings
 
             plan = self._plan(attached, progress)
-            progress.begin(self._job.checkpoint.name, plan, self._log)
+            progress.begin(self._job.checkpoint.name, self._manifest.config["model"]["base_url"], plan, self._log)
             if not self._output.parts("data") and not self._output.parts("errors"):
                 self._begin()
             with closing(Sink(self._output, config.output, run_id, tally, breaker, plan.readers // 2)) as sink:
@@ -124,10 +124,10 @@ class _Run:
         from pipeline import nodes
 
         if attached:
-            nodes.await_room(self._config.resources, progress.waiting)
-            paths = [self._survey.work[0].shard.files[0].address, model_folder(self._config.model.name)]
+            nodes.await_room(self._config.pools, progress.waiting)
+            paths = [self._survey.work[0].shard.files[0].address, self._config.model.folder]
             nodes.check_reach(self._output, [path for path in paths if path and scheme_of(path) == "file"])
-        plan = plan_resources(self._config.resources, nodes.alive(), self._survey.todo, can_grow=attached)
+        plan = plan_resources(self._config.pools, nodes.alive(), self._survey.todo, can_grow=attached)
         if attached and plan.gpus_per_engine:
             progress.has_gpus = lambda: any(node.gpus for node in nodes.alive())
         return plan

@@ -25,6 +25,8 @@ DATA = pa.schema(
         "completion_tokens": pa.int32(),
         "prompt_token_ids": pa.list_(pa.int32()),
         "completion_token_ids": pa.list_(pa.int32()),
+        "mean_logprob": pa.float64(),
+        "tries": pa.int32(),
         "input": pa.string(),
         "fingerprint": pa.string(),
     }
@@ -67,12 +69,14 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             for picture in record.images
         ],
         "prompt": record.prompt,
-        "response": reply.text,
+        "response": _storable(reply.text),
         "finish_reason": reply.finish_reason,
-        "prompt_tokens": len(reply.prompt_token_ids),
-        "completion_tokens": len(reply.completion_token_ids),
+        "prompt_tokens": reply.token_counts[0],
+        "completion_tokens": reply.token_counts[1],
         "prompt_token_ids": reply.prompt_token_ids if options.token_ids else None,
         "completion_token_ids": reply.completion_token_ids if options.token_ids else None,
+        "mean_logprob": reply.mean_logprob,
+        "tries": reply.tries,
         "input": record.input,
         "fingerprint": stored_form(record),
     }

@@ -54,8 +54,12 @@ def _put_result(row: dict[str, Any]) -> None:
             lines.append(f"  [image {part['image']}, {info['width']}x{info['height']}]")
             lines += [f"    crop {box}" for box in info["crops"]]
     _put_section("Conversation", "\n".join(lines))
-    _put_section(f"Prompt ({row['prompt_tokens']:,} tokens with its images)", visible(row["prompt"]))
-    _put_section(f"Reply ({row['completion_tokens']:,} tokens, ended by {row['finish_reason']})", row["response"])
+    _put_section(f"Prompt ({_tokens(row['prompt_tokens'])} with its images)", visible(row["prompt"]))
+    _put_section(f"Reply ({_tokens(row['completion_tokens'])}, ended by {row['finish_reason']})", row["response"])
+
+
+def _tokens(count: int | None) -> str:
+    return "uncounted tokens" if count is None else f"{count:,} tokens"
 
 
 def _put_section(title: str, body: str) -> None:

@@ -51,8 +51,9 @@ def tally_block(table: pa.Table) -> Tally:
             tally.examples.setdefault(cause, f"{record.id}: {failure.message}")
         elif reply := record.reply:
             tally.done += 1
-            tally.readings.counts["prompt_tokens"] += len(reply.prompt_token_ids)
-            tally.readings.counts["completion_tokens"] += len(reply.completion_token_ids)
+            tally.readings.counts["prompt_tokens"] += reply.token_counts[0] or 0
+            tally.readings.counts["completion_tokens"] += reply.token_counts[1] or 0
+            tally.readings.counts["second_tries"] += reply.tries - 1
             tally.readings.counts[f"ended_by_{reply.finish_reason}"] += 1
     return tally
 

@@ -15,7 +15,6 @@ from pipeline.config_file import read_yaml
 from pipeline.result import IncompleteError
 from pipeline.terminal import printable, progress_stream, put, say
 from stages.address import redact, redact_address, resolve, scheme_of
-from stages.engines.checkpoint import model_folder
 from stages.errors import UsageError, first_line
 
 _PACKAGES = ("pipeline", "stages")
@@ -33,7 +32,7 @@ def submit(config: Config, address: str, runtime_env: str | None, overwrite: boo
         for package in _PACKAGES:
             source = Path(__file__).parent.parent / package
             shutil.copytree(source, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
-        Path(folder, "job.yaml").write_text(yaml.safe_dump(settings))
+        Path(folder, "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))  # a schema's order counts
         try:
             from ray.job_submission import JobSubmissionClient
 
@@ -72,7 +71,7 @@ def _portable(config: Config) -> dict[str, Any]:
     settings["input"]["path"] = list(map(resolve, config.input.paths))
     if config.input.image_root:
         settings["input"]["image_root"] = resolve(config.input.image_root)
-    settings["model"]["name"] = model_folder(config.model.name) or config.model.name
+    settings["model"]["name"] = config.model.folder or config.model.name
     return settings
 
 

@@ -37,6 +37,8 @@ def _say_counts(result: RunResult, tally: Tally) -> None:
         say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
     if loops := tally.readings.counts.get("ended_by_repetition"):
         say(f"{loops:,} of the replies fell into a loop, and were ended early.")
+    if again := tally.readings.counts.get("second_tries"):
+        say(f"{again:,} row(s) had a second try.")
 
 
 def _say_speed(result: RunResult, tally: Tally, bottleneck: Bottleneck | None) -> None:

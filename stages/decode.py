@@ -69,7 +69,10 @@ class Decode:
             self._check_size(*image.size)
             image.load()
             _scale_transparent_colour(image, data)
-            return _upright(_on_white(image), _orientation(image))
+            pixels = _upright(_on_white(image), turn := _orientation(image))
+            plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
+            pixels.format = image.format if plain else None  # kept where any reader would find these same pixels
+            return pixels
         except RowError:
             raise
         except UnidentifiedImageError:

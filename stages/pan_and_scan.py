@@ -7,6 +7,8 @@ from pydantic import Field
 from stages.options import Options
 from stages.record import Box, Record
 
+BEFORE_IMAGE, BEFORE_CROPS = "Here is the original image ", " and here are some crops to help you see better "
+
 
 class PanAndScanOptions(Options):
     enabled: bool = False
@@ -54,6 +56,4 @@ def announce_crops(prompt: str, marker: str, crop_counts: list[int]) -> str:
 def _wording(marker: str, crops: int) -> str:
     if not crops:
         return marker
-    return f"Here is the original image {marker} and here are some crops to help you see better " + " ".join(
-        [marker] * crops
-    )
+    return BEFORE_IMAGE + marker + BEFORE_CROPS + " ".join([marker] * crops)

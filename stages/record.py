@@ -41,6 +41,14 @@ class Reply:
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     completion_token_ids: list[int]
+    mean_logprob: float | None = None
+    tries: int = 1
+    usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
+
+    @property
+    def token_counts(self) -> tuple[int | None, int | None]:
+        """Of the prompt and of the completion."""
+        return self.usage or (len(self.prompt_token_ids), len(self.completion_token_ids))
 
 
 @dataclass(frozen=True)

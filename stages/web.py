@@ -39,8 +39,14 @@ class WebOptions(Options):
     public_only: bool = False
 
 
-class _Busy(RowError):
+class StatusError(RowError):
     retry_after = 0.0
+
+    @classmethod
+    def of(cls, response: aiohttp.ClientResponse, reason: str | None, retryable: bool) -> "StatusError":
+        error = cls(f"http_{response.status}", f"HTTP {response.status} {reason}", retryable)
+        error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+        return error
 
 
 async def with_retries(attempt: Callable[[], Awaitable[bytes]], options: WebOptions) -> bytes:
@@ -50,7 +56,7 @@ async def with_retries(attempt: Callable[[], Awaitable[bytes]], options: WebOpti
         except RowError as error:
             if not error.retryable:
                 raise
-            asked = error.retry_after if isinstance(error, _Busy) else 0
+            asked = error.retry_after if isinstance(error, StatusError) else 0
             backoff = options.backoff * 2 ** min(tries, 20) * random.uniform(1, 1.5)
             await asyncio.sleep(min(max(asked, backoff), options.max_retry_wait))
     return await attempt()
@@ -114,13 +120,7 @@ class WebClient:
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
-            error = _Busy(
-                f"http_{response.status}",
-                f"HTTP {response.status} {response.reason}",
-                response.status in _PASSING_STATUSES,
-            )
-            error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
-            raise error
+            raise StatusError.of(response, response.reason, response.status in _PASSING_STATUSES)
         if self._options.respect_noai and any(map(_opts_out, response.headers.getall("X-Robots-Tag", []))):
             raise RowError("opted_out", "its X-Robots-Tag header forbids use by AI (fetch.respect_noai)")
         limit = self._options.max_bytes

@@ -1,7 +1,7 @@
 """A job's real stages, run in this process."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from pipeline import Config
@@ -64,16 +64,18 @@ class Harness:
 
     @contextmanager
     def engine(self):
-        plan = plan_resources(self.config.resources, [Node(2)], 1)
+        plan = plan_resources(self.config.pools, [Node(2)], 1)
         engine = self.job.engine(replace(plan, engine_threads=self.config.resources.engine_threads or 1), self.meter)
-        try:
-            yield engine
-        finally:
-            engine.close()
+        with asyncio.Runner() as self.runner:
+            try:
+                yield engine
+            finally:
+                if closing := engine.close():
+                    self.runner.run(closing)
 
-    def answer(self, records):
-        with self.engine() as engine:
-            asyncio.run(apply_at_once(engine, records))
+    def answer(self, records, engine=None):
+        with nullcontext(engine) if engine else self.engine() as engine:
+            self.runner.run(apply_at_once(engine, records))
         return records
 
 

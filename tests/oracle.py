@@ -42,3 +42,13 @@ def completion(name, prepared, max_new_tokens, **settings):
         **prepared, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, eos_token_id=stops, **settings
     )
     return ids[0, prepared["input_ids"].shape[1] :].tolist()
+
+
+def logprobs(name, prepared, tokens):
+    """Of each token after the prompt, from one plain forward pass."""
+    more = {"input_ids": torch.tensor([tokens]), "attention_mask": torch.ones(1, len(tokens), dtype=torch.long)}
+    more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(more["input_ids"]))
+    whole = {key: torch.cat([value, more[key]], 1) if key in more else value for key, value in prepared.items()}
+    with torch.inference_mode():
+        logits = model(name)(**whole).logits[0, -len(tokens) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()

@@ -1,5 +1,6 @@
 """A real HTTP server on loopback, whose routes a test sets."""
 
+import json
 import threading
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -17,6 +18,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(404)
             else:
                 self.reply(200, route)
+
+    def do_POST(self):
+        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.do_GET()
 
     def do_HEAD(self):
         self.do_GET()

@@ -16,6 +16,7 @@ from pipeline.output import Output
 from pipeline.row_groups import write_rows
 
 _RESULT = ["response", "finish_reason", "prompt_tokens", "completion_tokens"]
+_ON_REQUEST = {"logprobs": "mean_logprob", "second_try": "tries"}  # by their keys in `generation`
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 _TYPES = {
@@ -58,16 +59,27 @@ def export_parquet(output: Output, destination: Destination) -> str:
 class _FlatRows:
     def __init__(self, output: Output) -> None:
         self._output = output
-        self._with_chats = bool(Manifest.require(output).counts.get("chats"))
-        self._ours = ["images", *(["messages"] if self._with_chats else []), *_RESULT]
+        manifest = Manifest.require(output)
+        generation = manifest.config["generation"]
+        self._structured = generation["json_schema"] is not None
+        self._declared = (generation["json_schema"] or {}).get("properties", {})
+        self._stored = _RESULT + [column for key, column in _ON_REQUEST.items() if generation[key]]
+        self._ours = ["images", *(["messages"] if manifest.counts.get("chats") else []), *self._stored]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for row in self._output.rows("data", ["id", "input", "messages", *_RESULT]):
+        for row in self._output.rows("data", ["id", "input", "messages", *self._stored]):
             parts = [part for turn in row["messages"] for part in turn["content"]]
             row["images"] = [part["image"] for part in parts if part["type"] == "image"]
             row["messages"] = plain_chat(row["messages"])
             ours = {name: row[name] for name in self._ours}
-            yield {"id": row["id"]} | _apart(json.loads(row["input"]), {"id", *ours}, "input_") | ours
+            fields = _apart(self._fields(row), {"id", *ours}, "response_")
+            taken = {"id", *ours, *fields, *self._declared}
+            yield {"id": row["id"]} | _apart(json.loads(row["input"]), taken, "input_") | fields | ours
+
+    def _fields(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Of a structured reply that is a whole object."""
+        value = json.loads(row["response"]) if self._structured and row["finish_reason"] == "stop" else None
+        return value if isinstance(value, dict) else {}
 
     def schema(self) -> pa.Schema:
         """A pass over all rows, since any one may bring a new column or type. Mixed or nested values become JSON."""

@@ -1,6 +1,5 @@
 """Finds the model once, on the driver, so that every actor loads the same files."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,17 +9,14 @@ from stages.errors import UsageError, first_line
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # a hub name or an absolute folder
+    name: str  # a hub name, an absolute folder, or a server's name for its model
     commit: str | None = None
 
 
-def model_folder(name: str) -> str | None:
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.isdir(path) else None
-
-
 def find_checkpoint(model: ModelOptions) -> Checkpoint:
-    if folder := model_folder(model.name):
+    if model.engine == "openai":
+        return Checkpoint(model.name)
+    if folder := model.folder:
         if not Path(folder, "config.json").is_file():
             raise UsageError(f"model.name: {folder} has no config.json, so it is not a transformers checkpoint")
         return Checkpoint(folder)

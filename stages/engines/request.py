@@ -50,3 +50,4 @@ class Request:
     chunks: list[Chunk] = field(default_factory=list)
     key: bytes = b""  # a hash of all that the model is given
     reply_start: str = ""
+    payload: Any = None  # for vLLM or a server, in its own form

@@ -1,6 +1,7 @@
 """When a reply ends, and what its text is."""
 
 from collections.abc import Callable
+from typing import Any
 
 from stages.engines.repetition import is_looping
 from stages.engines.request import Request
@@ -12,26 +13,35 @@ _CONTEXT = 6
 
 class Stopping:
     def __init__(self, stop_tokens: set[int], decode: Callable[[list[int]], str]) -> None:
-        self._stop_tokens = stop_tokens
+        self.stop_tokens = stop_tokens
         self._decode = decode
+
+    @classmethod
+    def of(cls, tokenizer: Any, listed: int | list[int] | None) -> "Stopping":
+        """Stops on the tokenizer's token, and on those that the checkpoint's generation config lists."""
+        tokens = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
+        known = {token for token in tokens if token is not None}
+        return cls(known, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def reason(self, request: Request, tokens: list[int]) -> FinishReason | None:
         """Why the reply ends with its latest token, if it does."""
-        if tokens[-1] in self._stop_tokens:
+        if tokens[-1] in self.stop_tokens:
             return "stop"
         if stops := request.options.stop:
             longest = max(len(stop.encode()) for stop in stops)  # a token holds one byte or more
             tail = self._text(request, tokens, max(0, len(tokens) - longest - _CONTEXT))
             if any(stop in tail for stop in stops):
                 return "stop"
-        if request.options.stop_on_repetition and is_looping(tokens, self._decode):
+        if request.options.stop_on_repetition is not False and is_looping(tokens, self._decode):
             return "repetition"
         return "length" if len(tokens) >= request.options.max_new_tokens else None
 
-    def reply(self, request: Request, tokens: list[int], reason: FinishReason) -> Reply:
-        text = self._text(request, tokens[:-1] if tokens[-1] in self._stop_tokens else tokens, 0)
+    def reply(self, request: Request, tokens: list[int], reason: FinishReason, logprob: float = 0) -> Reply:
+        """`logprob` is the sum over the tokens."""
+        text = self._text(request, tokens[:-1] if tokens[-1] in self.stop_tokens else tokens, 0)
         end = min((text.index(stop) for stop in request.options.stop if stop in text), default=len(text))
-        return Reply((request.reply_start + text[:end]).strip(), reason, request.token_ids, tokens)
+        mean = logprob / len(tokens) if request.options.logprobs else None
+        return Reply((request.reply_start + text[:end]).strip(), reason, request.token_ids, tokens, mean)
 
     def _text(self, request: Request, tokens: list[int], start: int) -> str:
         if start:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from stages.engines.base import BaseEngine
 from stages.engines.checkpoint import Checkpoint
-from stages.engines.options import EngineOptions, GenerationOptions, ModelOptions
+from stages.engines.options import EngineOptions, ModelOptions
 from stages.engines.request import Layout, Request
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.advance import Advance
 from stages.engines.transformers.attention import UnsupportedError
+from stages.engines.transformers.constraint import Constraint
 from stages.engines.transformers.continuous import ContinuousBatching
 from stages.engines.transformers.cpu_kernels import prepack
 from stages.engines.transformers.eligibility import fast_runner
@@ -25,26 +27,23 @@ from stages.engines.transformers.sampling import Sampler
 from stages.engines.transformers.sequence import Completion, Sequence
 from stages.lru import Lru
 from stages.meter import Meter
-from stages.record import Record, Reply
+from stages.record import Reply
 
 _FALLBACK_BATCH = 8
 _REMEMBERED_TOKENS = 2**20  # of replies, for requests that come again
 
 
-class Engine:
-    name = "generate"
-
+class Engine(BaseEngine):
     def __init__(self, model: Any, tokenizer: Any, options: EngineOptions, meter: Meter) -> None:
         self._model = model
         self._options = options
         self._meter = meter
-        listed = model.generation_config.eos_token_id
-        stop_tokens = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
         self._pad_token = tokenizer.pad_token_id or 0
-        self._stopping = Stopping(stop_tokens, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        self._advance = Advance(Sampler(model.generation_config.repetition_penalty), self._stopping)
+        self._stopping = Stopping.of(tokenizer, model.generation_config.eos_token_id)
+        constraint = Constraint(tokenizer, self._stopping.stop_tokens)
+        self._advance = Advance(constraint, Sampler(model.generation_config.repetition_penalty), self._stopping)
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
-        self._answers: Lru[tuple[bytes, GenerationOptions], Future[Completion]] = Lru(_REMEMBERED_TOKENS)
+        self._answers: Lru[tuple[bytes, str], Future[Completion]] = Lru(_REMEMBERED_TOKENS)
         self._own_attention = model.config.get_text_config()._attn_implementation
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="engine", daemon=True)
@@ -61,14 +60,9 @@ class Engine:
         gpus = int(options.gpus_per_engine or 1) if device.type == "cuda" else 1
         return cls(load_model(checkpoint, model.dtype, device, gpus), load_tokenizer(checkpoint), options, meter)
 
-    async def __call__(self, record: Record) -> None:
-        assert record.request is not None
-        record.reply = await self.generate(record.request)
-        record.request = None
-
     async def generate(self, request: Request) -> Reply:
         greedy = request.key and not request.options.temperature  # so equal requests have equal replies
-        key = request.key, request.options
+        key = request.key, request.options.model_dump_json()
         if greedy and (done := self._answers.get(key)):
             self._meter.count("replies_reused")
         else:
@@ -78,8 +72,7 @@ class Engine:
             self._inbox.put(sequence)
             if greedy:
                 self._answers.put(key, done, request.options.max_new_tokens + 64)
-        tokens, reason = await asyncio.wrap_future(done)
-        return self._stopping.reply(request, tokens, reason)
+        return self._stopping.reply(request, *await asyncio.wrap_future(done))
 
     def close(self) -> None:
         self._inbox.put(None)

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -16,28 +16,17 @@ from stages.engines.options import GenerationOptions, ModelOptions
 from stages.engines.request import Array, Layout, Request, Tile
 from stages.engines.transformers import tiles
 from stages.engines.transformers.escape import unescaped
+from stages.engines.views import View, views_of
 from stages.errors import RowError, UsageError, first_line
 from stages.lru import MIB, Lru
 from stages.meter import Meter
 from stages.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
-from stages.record import Box, Picture, Record
+from stages.record import Picture, Record
 
 _CACHE_BYTES = 128 * MIB
 _CACHE_TOKENS = 2**16
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 _TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
-
-
-@dataclass(frozen=True)
-class _View:
-    """An image, or one crop of it."""
-
-    picture: Picture
-    box: Box | None = None
-
-    def pixels(self) -> Image.Image:
-        assert self.picture.pixels is not None
-        return self.picture.pixels.crop(self.box) if self.box else self.picture.pixels
 
 
 class Preprocess:
@@ -66,7 +55,7 @@ class Preprocess:
 
     def __call__(self, record: Record) -> None:
         prompt = announce_crops(record.prompt, self._marker, [len(picture.crops) for picture in record.images])
-        views = [_View(picture, box) for picture in record.images for box in (None, *picture.crops)]
+        views = views_of(record.images)
         try:
             request = self._request(prompt, views)
         except (ValueError, RuntimeError, ArithmeticError, IndexError, MemoryError) as error:
@@ -82,10 +71,14 @@ class Preprocess:
         chunks = (
             [] if self._layout is Layout.OPAQUE else chunks_of(request.token_ids, request.tiles, self.image_token_id)
         )
-        key = hashlib.sha256(repr((prompt, [(view.picture.key, view.box) for view in views])).encode()).digest()
+        key = hashlib.sha256(repr((prompt, [view.key for view in views])).encode()).digest()
         record.request = replace(
             request, id=record.id, options=options, chunks=chunks, key=key, reply_start=record.reply_start
         )
+
+    def marker_ids(self) -> list[int]:
+        """One image's marker, before the processor has expanded it."""
+        return self._processor.tokenizer.encode(self._marker, add_special_tokens=False)
 
     def spell(self, token_ids: list[int]) -> str:
         runs = [
@@ -99,8 +92,8 @@ class Preprocess:
         if not pan_and_scan.enabled:
             return
         wide, small = (Picture(sha256=str(size), pixels=Image.new("RGB", size)) for size in ((1800, 600), (300, 300)))
-        crops = [_View(wide, box) for box in crop_boxes(1800, 600, pan_and_scan)]
-        square, alone, *rest = (self._request(self._marker, [view]) for view in (_View(small), _View(wide), *crops))
+        crops = [View(wide, box) for box in crop_boxes(1800, 600, pan_and_scan)]
+        square, alone, *rest = (self._request(self._marker, [view]) for view in (View(small), View(wide), *crops))
         if crops and (len(alone.tiles) > 1 or alone.image_tokens != square.image_tokens):
             together = alone.image_tokens + sum(crop.image_tokens for crop in rest)
             splits = getattr(self._processor.image_processor, "do_image_splitting", False)
@@ -135,7 +128,7 @@ class Preprocess:
                 "most likely its text holds an image token of its own",
             )
 
-    def _request(self, prompt: str, views: list[_View]) -> Request:
+    def _request(self, prompt: str, views: list[View]) -> Request:
         tokenizer = self._processor.tokenizer
         # The rule of `apply_chat_template(tokenize=True)`: the tokenizer adds its tokens unless the template did.
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
@@ -153,7 +146,7 @@ class Preprocess:
         count = token_ids.count(self.image_token_id)
         return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
 
-    def _process_by_view(self, prompt: str, views: list[_View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
+    def _process_by_view(self, prompt: str, views: list[View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
         """Runs the processor's image step one view at a time, apart from its text step, so that neither is repeated."""
         if self._image_arguments is None:
             self._text_step(self._marker, views[:1], arguments, None)
@@ -166,7 +159,7 @@ class Preprocess:
         return [tile for view_tiles, _ in prepared for tile in view_tiles], dict(outputs)
 
     def _text_step(
-        self, prompt: str, views: list[_View], arguments: dict[str, Any], placeholders: tuple[str, ...] | None
+        self, prompt: str, views: list[View], arguments: dict[str, Any], placeholders: tuple[str, ...] | None
     ) -> Any:
         def process_images(_images: Any, **image_arguments: Any) -> tuple[dict[str, Any], list[str]]:
             self._image_arguments = image_arguments
@@ -178,8 +171,8 @@ class Preprocess:
         finally:
             del self._processor._process_images
 
-    def _prepare(self, view: _View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
-        key = view.picture.key, view.box
+    def _prepare(self, view: View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
+        key = view.key
         if known := self._recent.get(key):
             self._meter.count("preprocessing_saved")
             return known
@@ -198,7 +191,7 @@ class Preprocess:
         noise = np.random.default_rng(0)
         shapes = [(97, 301, 3), (530, 131, 3)]
         images = [Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
-        views = [_View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
+        views = [View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
         prompt = f"{self._marker} and {self._marker}"
         try:
             self._request(self._marker, views[:1])

@@ -2,12 +2,13 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from stages.engines.request import Request
 from stages.errors import RowError
 from stages.record import FinishReason
 
-Completion = tuple[list[int], FinishReason]
+Completion = tuple[list[int], FinishReason, float]  # with the sum of the tokens' log-probabilities, if asked for
 
 
 @dataclass(eq=False)
@@ -15,6 +16,8 @@ class Sequence:
     request: Request
     done: Future[Completion] = field(default_factory=Future)
     tokens: list[int] = field(default_factory=list)  # generated so far
+    logprob: float = 0
+    matcher: Any = None  # how far the tokens have come in the reply's grammar
     slot: int = -1
     stored: int = 0  # tokens whose keys and values are in the slot
     stored_tiles: int = 0  # of the prompt's, those that the slot had before its prefill
@@ -36,6 +39,7 @@ class Sequence:
 
     def restart(self) -> None:
         self.tokens, self.slot, self.stored, self.stored_tiles = [], -1, 0, 0
+        self.logprob, self.matcher = 0, None
 
 
 def out_of_memory() -> RowError:

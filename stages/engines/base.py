@@ -1,0 +1,60 @@
+"""What all engines share: a row's way through them, with its second try."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from stages.engines.request import Request
+from stages.errors import RowError
+from stages.meter import Meter
+from stages.record import Record, Reply
+
+
+class EngineDiedError(Exception):
+    """The engine's own process has gone. A new one can do the same rows."""
+
+
+class BaseEngine:
+    name = "generate"
+
+    async def __call__(self, record: Record) -> None:
+        request = record.request
+        assert request is not None
+        if request.options.constrained and request.reply_start:
+            raise RowError("bad_chat", "the chat ends with the start of a reply, so the reply cannot be structured")
+        reply = await self.generate(request)
+        if request.options.second_try and reply.finish_reason != "stop":
+            second = await self.generate(replace(request, options=request.options.for_second_try()))
+            reply = replace(second if second.finish_reason == "stop" else reply, tries=2)
+        record.reply, record.request = reply, None
+
+    async def generate(self, request: Request) -> Reply:
+        raise NotImplementedError
+
+
+def row_seed(request: Request) -> int:
+    """For an engine that takes one seed a request. Some servers read it as a signed 32-bit number."""
+    return int.from_bytes(hashlib.blake2b(f"{request.options.seed}:{request.id}".encode(), digest_size=4).digest()) >> 1
+
+
+class Activity:
+    """Times an engine that runs elsewhere: it is busy while it has any request."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._open = 0
+        self._idle_since: float | None = None
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if not self._open and self._idle_since:
+            self._meter.spend("engine_idle", time.perf_counter() - self._idle_since)
+        self._open += 1
+        try:
+            with self._meter.time("generate"):
+                yield
+        finally:
+            self._open -= 1
+            self._idle_since = time.perf_counter()

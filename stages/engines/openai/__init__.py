@@ -1,0 +1,1 @@
+"""The engine for any chat-completions server."""

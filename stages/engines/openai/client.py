@@ -1,0 +1,90 @@
+"""Sends requests to the server: many at once, at a limited rate, and again after a fault that may pass."""
+
+import asyncio
+import json
+import os
+import time
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from stages.address import redact, redact_address
+from stages.engines.options import EngineOptions, ModelOptions
+from stages.errors import RowError, UsageError, first_line
+from stages.meter import Meter
+from stages.web import StatusError, WebOptions, with_retries
+
+_LONGEST_WAIT = 120  # seconds
+
+
+class Client:
+    def __init__(self, model: ModelOptions, options: EngineOptions, engines: int, meter: Meter) -> None:
+        """The limits are for the whole job, and so shared between its `engines`."""
+        base = URL(model.base_url or "")
+        self.address = redact_address(str(base))
+        self._url = (base / "chat/completions").with_query(base.query)
+        self._key_name = model.api_key_env or "OPENAI_API_KEY"
+        self._key = os.environ.get(self._key_name, "").strip()
+        if (model.api_key_env and not self._key) or not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError(f"model.api_key_env: {self._key_name} holds no usable key where the engine runs")
+        self._meter = meter
+        self._timeout = options.request_timeout
+        self._retries = WebOptions(retries=options.request_retries, max_retry_wait=_LONGEST_WAIT)
+        self._slots = asyncio.Semaphore(max(1, options.concurrency // engines))
+        self._interval = 60 * engines / options.requests_per_minute if options.requests_per_minute else 0
+        self._next_start = 0.0
+        self._session: aiohttp.ClientSession | None = None
+
+    async def post(self, body: dict[str, Any]) -> bytes:
+        return await with_retries(lambda: self._attempt(body), self._retries)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _attempt(self, body: dict[str, Any]) -> bytes:
+        self._meter.count("requests")
+        self._meter.count("requests_queued", self._slots.locked() or self._next_start > time.monotonic())
+        async with self._slots:
+            start = max(self._next_start, now := time.monotonic())
+            self._next_start = start + self._interval
+            await asyncio.sleep(start - now)
+            try:
+                async with self._open().post(self._url, json=body, allow_redirects=False) as response:
+                    content = await response.read()
+            except TimeoutError:
+                raise RowError(
+                    "timeout", f"no answer in {self._timeout:g} s (resources.request_timeout)", True
+                ) from None
+            except (aiohttp.ClientError, OSError) as error:
+                raise RowError("connection", self.scrubbed(first_line(error)), retryable=True) from None
+        if (status := response.status) == 200:
+            return content
+        reason = self.scrubbed(_reason(content) or response.reason or "")
+        if status in (401, 403):
+            raise UsageError(f"{self.address} refuses the key in {self._key_name}: HTTP {status} {reason}")
+        if status in (404, 405) or status < 400:
+            raise UsageError(f"check model.name and model.base_url: {self.address} answers HTTP {status} {reason}")
+        raise StatusError.of(response, reason, status in (408, 409, 425, 429) or status >= 500)
+
+    def scrubbed(self, text: str) -> str:
+        """A server's words on one line. It may quote the key back."""
+        return " ".join(redact(text.replace(self._key, "***") if self._key else text)[:400].split())
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),
+                headers={"Authorization": f"Bearer {self._key}"} if self._key and not self._url.user else {},
+                timeout=aiohttp.ClientTimeout(total=self._timeout),
+                trust_env=True,
+            )
+        return self._session
+
+
+def _reason(content: bytes) -> str:
+    try:
+        return str(json.loads(content)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return content.decode(errors="replace")

@@ -1,0 +1,49 @@
+"""Our settings as vLLM's."""
+
+import difflib
+import os
+import sys
+from dataclasses import fields
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.config import StructuredOutputsConfig
+
+from stages.engines.checkpoint import Checkpoint
+from stages.engines.options import EngineOptions, ModelOptions
+from stages.errors import UsageError
+from stages.lru import GIB
+
+# One engine never spans machines, so it needs no address but loopback. The user's own environment comes first.
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (
+    {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+)
+
+
+def engine_arguments(checkpoint: Checkpoint, model: ModelOptions, options: EngineOptions, gpu: bool) -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    known = [field.name for field in fields(AsyncEngineArgs)]
+    for name in model.engine_args.keys() - known:
+        hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(name, known, n=1))
+        raise UsageError(f"model.engine_args: vLLM has no argument {name}{hint}")
+    gpus = max(1, int(options.gpus_per_engine or 1))
+    ours = {
+        "model": checkpoint.name,
+        "revision": checkpoint.commit,
+        "tokenizer_revision": checkpoint.commit,
+        "dtype": "float32" if model.dtype == "auto" and not gpu else model.dtype,
+        "mm_processor_kwargs": model.processor,
+        "mm_processor_cache_gb": 0,  # the CPU actors keep that cache
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        "tensor_parallel_size": gpus,
+        "distributed_executor_backend": "mp" if gpus > 1 else None,  # inside an actor, it would choose Ray
+        "gpu_memory_utilization": 0.9 * options.gpu_share if gpu else None,
+        "max_num_seqs": options.batch_limit(gpu),
+        "kv_cache_memory_bytes": int(size * GIB) if (size := options.kv_cache_gb or (0 if gpu else 2)) else None,
+        "enforce_eager": not (gpu and options.cuda_graphs),
+        "skip_mm_profiling": not gpu,
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
+        "disable_log_stats": True,
+    }
+    return AsyncEngineArgs(**{name: value for name, value in ours.items() if value is not None} | model.engine_args)
