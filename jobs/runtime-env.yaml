@@ -18,7 +18,9 @@ pip:
   - pydantic==2.14.4
   - pypdfium2==5.15.2
   - PyYAML==6.0.5
+  - RapidFuzz==4.0.1
   - rich==15.0.0
+  - sacrebleu==2.6.0
   - tokenizers==0.23.3
   - torch==2.14.1
   - torchvision==0.29.1

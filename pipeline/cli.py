@@ -8,15 +8,20 @@ from typing import Annotated
 import typer
 
 from pipeline.check import check as check_job
-from pipeline.config_file import load_config
+from pipeline.config_file import load_config, load_evaluation
+from pipeline.evaluation.compare import print_comparison
+from pipeline.evaluation.score import print_scores
+from pipeline.evaluation.score import score as score_output
 from pipeline.export import formats
 from pipeline.export.destination import Destination
+from pipeline.manifest import Manifest
 from pipeline.output import Output
+from pipeline.report.page import report as write_report
 from pipeline.result import IncompleteError, RunFailedError
 from pipeline.run import run as run_job
 from pipeline.show import show_results, show_row
 from pipeline.submit import submit as submit_job
-from pipeline.terminal import say
+from pipeline.terminal import put, say
 from stages.address import redact
 from stages.errors import UsageError
 
@@ -87,6 +92,30 @@ def show(
         show_results(Output(output), limit)
     else:
         show_row(Output(output), row_id)
+
+
+@app.command()
+def score(output: OutputPath, settings: Settings = None) -> None:
+    """Score finished rows, with no model."""
+    folder = Output(output)
+    options = load_evaluation(settings or [], Manifest.require(folder).config)
+    print_scores(scores := score_output(folder, options))
+    raise typer.Exit(1 if scores.missed else 0)
+
+
+@app.command()
+def compare(a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")]) -> None:
+    """Compare two scored runs, row by row."""
+    print_comparison(Output(a), Output(b))
+
+
+@app.command()
+def report(
+    output: OutputPath,
+    other: Annotated[str | None, typer.Argument(metavar="[B]", help="A second run, to show beside it.")] = None,
+) -> None:
+    """Write a page of HTML about a run, or about two."""
+    put(str(write_report([Output(path) for path in (output, other) if path])))
 
 
 @app.command()

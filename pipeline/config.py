@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
+from pipeline.evaluation.options import EvaluationOptions
 from pipeline.output import OutputOptions
 from pipeline.resources import ResourceOptions
 from pipeline.sources.options import InputOptions
@@ -23,6 +24,7 @@ class Config(Options):
     pan_and_scan: PanAndScanOptions = PanAndScanOptions()
     generation: GenerationOptions = GenerationOptions()
     output: OutputOptions
+    evaluation: EvaluationOptions = EvaluationOptions()
     fetch: FetchOptions = FetchOptions()
     decode: DecodeOptions = DecodeOptions()
     resources: ResourceOptions = ResourceOptions()
@@ -45,4 +47,8 @@ class Config(Options):
 
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""
-        return self.prompt.columns() - {"row"}
+        return self.prompt.columns() - {"row"} | self.kept_columns().keys()
+
+    def kept_columns(self) -> dict[str, str]:
+        """Those that are read back from a row's `input`, each with the key that names it."""
+        return self.evaluation.columns() | dict.fromkeys(self.generation.rank, "generation.rank")

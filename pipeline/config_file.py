@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from pipeline.config import Config
+from pipeline.evaluation.options import EvaluationOptions
 from stages.errors import UsageError
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
@@ -20,6 +21,24 @@ _MAX_BYTES = 2**20
 
 def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) -> Config:
     """`arguments` is an optional file, then overrides."""
+    # An absent section is an empty one, so that the message names the very key that is missing.
+    empty: dict[str, Any] = {name: {} for name, field in Config.model_fields.items() if _section(field)}
+    return _validated(empty | (defaults or {}) | {k: v for k, v in _given(arguments).items() if v is not None})
+
+
+def load_evaluation(arguments: list[str], stored: dict[str, Any]) -> EvaluationOptions:
+    """The `evaluation` section of a stored config, under a file's and then under overrides."""
+    settings = _given(arguments)
+    in_file = arguments and not _OVERRIDE.fullmatch(arguments[0])
+    if not in_file and (others := settings.keys() - {"evaluation"}):
+        raise UsageError(f"scoring takes keys such as evaluation.metrics alone, and not {min(others)}")
+    if isinstance(given := settings.get("evaluation") or {}, dict):
+        # The thresholds of metrics that are left out go with them.
+        given = stored["evaluation"] | ({"thresholds": {}} if "metrics" in given else {}) | given
+    return _validated(stored | {"evaluation": given}).evaluation
+
+
+def _given(arguments: list[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if arguments and not _OVERRIDE.fullmatch(arguments[0]):
         settings, arguments = read_yaml(arguments[0]), arguments[1:]
@@ -27,10 +46,12 @@ def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) ->
         if not (match := _OVERRIDE.fullmatch(argument)):
             raise UsageError(f"expected key=value, and got {argument!r}; put quotes around a value with spaces")
         _assign(settings, match[1], _value(match[1], match[2]))
-    # An absent section is an empty one, so that the message names the very key that is missing.
-    empty: dict[str, Any] = {name: {} for name, field in Config.model_fields.items() if _section(field)}
+    return settings
+
+
+def _validated(settings: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(empty | (defaults or {}) | {k: v for k, v in settings.items() if v is not None})
+        return Config.model_validate(settings)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         messages: dict[str, str] = {}
@@ -81,7 +102,8 @@ def _value(key: str, text: str) -> Any:
     kinds = (kind, *get_args(kind)) if get_origin(kind) in (Union, UnionType) else (kind,)
     if key == "input.delimiter" and text == r"\t":
         return "\t"
-    takes_text = str in kinds or key == "generation.stop"
+    takes_texts = bool(field) and get_origin(kind) is tuple and key != "generation.choices"
+    takes_text = str in kinds or takes_texts
     takes_list = takes_text and not set(kinds) <= {str, type(None), str | None}
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if takes_text and not (quoted or text == "null" or (takes_list and text.startswith("["))):

@@ -46,7 +46,7 @@ class Job:
 
         render, preprocess = cpu_half(self.checkpoint, config.model, config.prompt, config.generation, meter)
         preprocess.note_cost_of(config.pan_and_scan)
-        stages: list[Stage] = [decode, render, crop, preprocess]
+        stages: list[Stage] = [decode, *render, crop, preprocess]
         if config.model.engine == "vllm":
             arguments = self._vllm_arguments(gpu=False)
             from stages.engines.vllm.prepare import Prepare

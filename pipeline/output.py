@@ -23,6 +23,7 @@ Folder = Literal["data", "errors"]
 _EMPTY = "empty.parquet"
 LOCKS = ".locks"
 MERGE_NOTE = ".merge.json"
+SCORES, ROW_SCORES, REPORT, COMPARISON = "scores.json", "scores.parquet", "report.html", "comparison.html"
 
 
 class OutputOptions(Options):
@@ -50,7 +51,7 @@ class Output:
     def holds(self, address: str) -> bool:
         """Whether this is one of the output's own files or folders."""
         return f"{address}/".startswith(
-            tuple(f"{self.address}/{name}/" for name in ("data", "errors", "runs", "run.json"))
+            tuple(f"{self.address}/{name}/" for name in ("data", "errors", "runs", "run.json", SCORES, ROW_SCORES))
         )
 
     def exists(self, name: str) -> bool:

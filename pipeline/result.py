@@ -1,6 +1,6 @@
 """What a run returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,8 @@ class RunResult:
     skipped: int  # of the done, by an earlier run
     errors: dict[str, int]  # failed rows by cause
     seconds: float
-    ok: bool  # whether the failed rows are within max_failed_fraction
+    ok: bool  # whether the failed rows are within max_failed_fraction, and the scores meet their thresholds
+    scores: dict[str, float] = field(default_factory=dict)  # by metric
 
 
 class RunFailedError(Exception):

@@ -5,7 +5,7 @@ import tempfile
 import time
 import traceback
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from pipeline import cluster, upkeep
 from pipeline.bottleneck import Bottleneck, find_bottleneck
 from pipeline.breaker import Breaker
 from pipeline.config import Config
+from pipeline.evaluation.score import print_scores, score
 from pipeline.execute import drain
 from pipeline.job import Job
 from pipeline.ledger import Ledger
 from pipeline.lock import locked
 from pipeline.manifest import Manifest, Status
-from pipeline.output import Output
+from pipeline.output import ROW_SCORES, SCORES, Output
 from pipeline.progress import Progress
 from pipeline.resources import Plan, plan_resources
 from pipeline.result import RunFailedError, RunResult
@@ -48,7 +49,12 @@ def run_as(job_type: type[Job], config: Config, overwrite: bool = False) -> RunR
         )
     run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
     with locked(output, run_id) as held:
-        return _Run(job_type, config, overwrite, held, run_id).execute()
+        result = _Run(job_type, config, overwrite, held, run_id).execute()
+        if not config.evaluation.metrics:
+            return result
+        print_scores(scores := score(held, config.evaluation))
+    values = {name: found.value for name, found in scores.metrics.items()}
+    return replace(result, ok=result.ok and not scores.missed, scores=values)
 
 
 class _Run:
@@ -136,6 +142,8 @@ class _Run:
         """Makes the folder this run's. Old rows stay until the model has shown that it works."""
         if not self._begun:
             self._output.remove_drafts()
+            for stale in (SCORES, ROW_SCORES) if self._survey.work else ():
+                self._output.remove(stale)
             self._ledger.make_way()
             self._begun = True
             self._save("running")

@@ -27,6 +27,7 @@ DATA = pa.schema(
         "completion_token_ids": pa.list_(pa.int32()),
         "mean_logprob": pa.float64(),
         "tries": pa.int32(),
+        "option_logprobs": pa.list_(pa.float64()),
         "input": pa.string(),
         "fingerprint": pa.string(),
     }
@@ -77,6 +78,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
         "completion_token_ids": reply.completion_token_ids if options.token_ids else None,
         "mean_logprob": reply.mean_logprob,
         "tries": reply.tries,
+        "option_logprobs": reply.option_logprobs,
         "input": record.input,
         "fingerprint": stored_form(record),
     }

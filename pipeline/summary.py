@@ -6,7 +6,7 @@ from pipeline.result import RunResult
 from pipeline.sink import Tally
 from pipeline.terminal import say
 
-_STAGES = ("read", "fetch", "decode", "render", "pan_and_scan", "preprocess", "generate", "write")
+STAGES = ("read", "fetch", "decode", "render", "pan_and_scan", "preprocess", "generate", "write")
 _SAVINGS = {
     "fetches_saved": "fetches",
     "preprocessing_saved": "preprocessed images",
@@ -48,7 +48,7 @@ def _say_speed(result: RunResult, tally: Tally, bottleneck: Bottleneck | None) -
     counts, seconds, working = tally.readings.counts, tally.readings.seconds, max(bottleneck.working_seconds, 1e-3)
     speed = f"{tally.done / working:,.2f} rows/s and {counts.get('completion_tokens', 0) / working:,.1f} new tokens/s"
     say(f"Time: {result.seconds:,.1f} s, of which {working:,.1f} s after start-up, at {speed}.")
-    say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in _STAGES if name in seconds) + ".")
+    say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in STAGES if name in seconds) + ".")
     if saved := [f"{counts[name]:,} {what}" for name, what in _SAVINGS.items() if counts.get(name)]:
         say(f"Reused: {', '.join(saved)}.")
     say(f"The engine was busy {bottleneck.engine_busy:.0%} of the time.")

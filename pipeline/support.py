@@ -25,7 +25,12 @@ _ONLY: dict[tuple[str, ...], list[str]] = {
         "resources.kv_cache_gb",
         "resources.cuda_graphs",
     ],
-    ("transformers",): ["resources.prefix_cache_gb", "resources.feature_cache_gb", "resources.engine_threads"],
+    ("transformers",): [
+        "generation.rank",
+        "resources.prefix_cache_gb",
+        "resources.feature_cache_gb",
+        "resources.engine_threads",
+    ],
     ("vllm", "openai"): ["model.engine_args"],
     ("openai",): [
         "model.base_url",

@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from pipeline.config import Config
+from pipeline.evaluation.metrics import METRICS, import_metric
 from pipeline.fingerprint import fingerprint_of
 from pipeline.keys import Keys, contains, key_of, keys_of, merged, repeats
 from pipeline.ledger import Ledger
@@ -78,6 +79,8 @@ class Survey:
 
 
 def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
+    for name in set(config.evaluation.metrics) - METRICS.keys():
+        import_metric(name)
     output = Output(config.output.path)
     ledger = ledger or Ledger(output, fresh=True)
     listing = list_input(config.input, output.holds)
@@ -138,6 +141,12 @@ def _check_columns(survey: Survey, config: Config) -> None:
     for key, name in named:
         if name and name not in columns:
             raise UsageError(f"input.{key} names the column {name}, which the input lacks; {there}")
+    kept = {*columns, options.reference_turn} - {options.id_column, *options.image_columns(columns)} | {"id"}
+    for name, key in config.kept_columns().items():
+        if name not in kept:
+            raise UsageError(
+                f"{key} names the column {name}, which the input lacks, or uses for ids or images; {there}"
+            )
     chats = survey.chats
     if chats == readable:
         if prompt.sources() != PromptOptions().sources():

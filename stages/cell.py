@@ -24,3 +24,10 @@ def structured(cell: Any) -> Any:
             return ast.literal_eval(cell.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
+
+
+def as_text(value: Any) -> str:
+    """As a person would write it. pandas makes 3.0 of a 3 whose column has gaps."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

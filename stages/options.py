@@ -1,6 +1,14 @@
 """The base of every section of the config."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+# One text, a list of them, or null.
+Texts = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else () if given is None else given),
+]
 
 
 class Options(BaseModel):

@@ -10,6 +10,7 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import field_validator, model_validator
 
+from stages.choices import lettered, options_in
 from stages.conversation import Span
 from stages.draft import Draft, Item, Turn
 from stages.errors import RowError, first_line
@@ -123,3 +124,4 @@ def _fence(value: Any) -> str:
 
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=_Missing, finalize=_fence)
+_JINJA.filters["lettered"] = lambda cell: "\n".join(lettered(options_in(cell)))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
     from stages.engines.options import GenerationOptions
-    from stages.engines.request import Request
+    from stages.engines.request import Candidate, Request
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 FinishReason = Literal["stop", "length", "repetition"]
@@ -43,6 +43,7 @@ class Reply:
     completion_token_ids: list[int]
     mean_logprob: float | None = None
     tries: int = 1
+    option_logprobs: list[float] | None = None
     usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
 
     @property
@@ -81,6 +82,7 @@ class Record:
     generation: GenerationOptions | None = None  # in place of the config's
     prompt: str = ""
     reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
+    candidates: list[Candidate] = field(default_factory=list)
     request: Request | None = None
     reply: Reply | None = None
     failure: Failure | None = None

@@ -16,7 +16,11 @@ from pipeline.output import Output
 from pipeline.row_groups import write_rows
 
 _RESULT = ["response", "finish_reason", "prompt_tokens", "completion_tokens"]
-_ON_REQUEST = {"logprobs": "mean_logprob", "second_try": "tries"}  # by their keys in `generation`
+_ON_REQUEST = {
+    "logprobs": "mean_logprob",
+    "second_try": "tries",
+    "rank": "option_logprobs",
+}  # by their keys in `generation`
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 _TYPES = {

@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from stages.engines.grammar import check_grammar, grammar_of
-from stages.options import Options
-
-_Text = Annotated[str, Field(min_length=1)]
+from stages.options import Options, Texts
 
 
 class ModelOptions(Options):
@@ -62,10 +60,11 @@ class GenerationOptions(Options):
     top_p: float = Field(1, gt=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)  # None: the checkpoint's, as in `generate`
     seed: int = 0
-    stop: tuple[_Text, ...] = ()
+    stop: Texts = ()
     stop_on_repetition: bool | None = None  # None: where the engine can
     json_schema: dict[str, JsonValue] | None = None
     choices: tuple[Annotated[str, Field(pattern=r"(?s)^\S(.*\S)?$")], ...] = ()
+    rank: Texts = ()  # the column, or columns, with a row's options
     logprobs: bool = False
     second_try: SecondTry | None = None
 
@@ -90,15 +89,19 @@ class GenerationOptions(Options):
 
     @model_validator(mode="after")
     def _one_kind_of_reply(self) -> "GenerationOptions":
-        given = {"json_schema": self.json_schema is not None, "choices": self.choices, "stop": self.stop}
+        given = {
+            "json_schema": self.json_schema is not None,
+            "choices": self.choices,
+            "stop": self.stop,
+            "rank": self.rank,
+        }
+        if self.rank and (
+            self.temperature or self.top_k or self.top_p < 1 or self.repetition_penalty or self.second_try
+        ):
+            raise ValueError("rank draws no tokens, so it takes no sampling settings and no second_try")
         if len(names := [name for name, value in given.items() if value]) > 1:
             raise ValueError(f"{' and '.join(names)} cannot go together")
         return self
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else () if stop is None else stop
 
 
 class EngineOptions(Options):

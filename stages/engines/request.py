@@ -36,6 +36,11 @@ class Chunk(NamedTuple):
     tiles: int  # likewise
 
 
+class Candidate(NamedTuple):
+    reply: str
+    token_ids: list[int]
+
+
 @dataclass(frozen=True)
 class Request:
     id: str
@@ -50,4 +55,5 @@ class Request:
     chunks: list[Chunk] = field(default_factory=list)
     key: bytes = b""  # a hash of all that the model is given
     reply_start: str = ""
+    candidates: list[Candidate] = field(default_factory=list)  # replies to rank, in place of generating one
     payload: Any = None  # for vLLM or a server, in its own form

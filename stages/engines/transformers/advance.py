@@ -20,7 +20,10 @@ class Advance:
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sequence]:
         """Returns the sequences that ended."""
         logits = self._constraint(logits, sequences)
-        tokens = self._sampler(logits, sequences)
+        tokens = [
+            sequence.forced[len(sequence.tokens)] if sequence.forced and token != NOT_FINITE else token
+            for sequence, token in zip(sequences, self._sampler(logits, sequences), strict=True)
+        ]
         for sequence, token, logprob in zip(sequences, tokens, _logprobs(logits, tokens, sequences), strict=True):
             try:
                 self._extend(sequence, token, logprob)
@@ -38,7 +41,10 @@ class Advance:
                 raise RowError("constraint", f"the structure could not be kept: {matcher.get_error()[:200]}")
         sequence.tokens.append(token)
         sequence.logprob += logprob
-        if reason := self._stopping.reason(sequence.request, sequence.tokens):
+        if sequence.forced:
+            if len(sequence.tokens) == len(sequence.forced):
+                sequence.done.set_result((sequence.tokens, "stop", sequence.logprob))
+        elif reason := self._stopping.reason(sequence.request, sequence.tokens):
             sequence.done.set_result((sequence.tokens, reason, sequence.logprob))
 
 

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,18 +62,33 @@ class Engine(BaseEngine):
         return cls(load_model(checkpoint, model.dtype, device, gpus), load_tokenizer(checkpoint), options, meter)
 
     async def generate(self, request: Request) -> Reply:
+        if request.candidates:
+            return await self._rank(request)
         greedy = request.key and not request.options.temperature  # so equal requests have equal replies
         key = request.key, request.options.model_dump_json()
         if greedy and (done := self._answers.get(key)):
             self._meter.count("replies_reused")
         else:
-            sequence = Sequence(request)
-            done = sequence.done
-            done.set_running_or_notify_cancel()  # a caller that gives up does not take the row from its slot
-            self._inbox.put(sequence)
+            done = self._submit(Sequence(request))
             if greedy:
                 self._answers.put(key, done, request.options.max_new_tokens + 64)
         return self._stopping.reply(request, *await asyncio.wrap_future(done))
+
+    async def _rank(self, request: Request) -> Reply:
+        """Each candidate is a row of the batch. They share their images and their prompt through the caches."""
+        answers = []
+        for _, ids in request.candidates:
+            options = request.options.model_copy(update={"max_new_tokens": len(ids), "logprobs": True})
+            answers.append(asyncio.wrap_future(self._submit(Sequence(replace(request, options=options), forced=ids))))
+        logprobs = [logprob for _, _, logprob in await asyncio.gather(*answers)]
+        text, ids = request.candidates[logprobs.index(max(logprobs))]
+        mean = max(logprobs) / len(ids) if request.options.logprobs else None
+        return Reply(text, "stop", request.token_ids, ids, mean, option_logprobs=logprobs)
+
+    def _submit(self, sequence: Sequence) -> Future[Completion]:
+        sequence.done.set_running_or_notify_cancel()  # a caller that gives up does not take the row from its slot
+        self._inbox.put(sequence)
+        return sequence.done
 
     def close(self) -> None:
         self._inbox.put(None)

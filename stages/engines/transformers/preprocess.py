@@ -62,6 +62,7 @@ class Preprocess:
             raise RowError(
                 "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
             ) from None
+        request = replace(request, candidates=record.candidates)
         self._check(request)
         self._warn(request)
         record.prompt = unescaped(prompt)
@@ -118,6 +119,7 @@ class Preprocess:
         length = len(request.token_ids)
         if not length:
             raise RowError("empty_prompt", "the prompt has no tokens")
+        length += max((len(candidate.token_ids) for candidate in request.candidates), default=0)
         if self.context and length >= self.context:
             raise RowError("too_long", f"the prompt has {length:,} tokens, and the model's context {self.context:,}")
         found, wanted = request.image_tokens, sum(tile.tokens for tile in request.tiles)

@@ -16,6 +16,7 @@ class Sequence:
     request: Request
     done: Future[Completion] = field(default_factory=Future)
     tokens: list[int] = field(default_factory=list)  # generated so far
+    forced: list[int] = field(default_factory=list)  # the tokens to take, whatever the model would choose
     logprob: float = 0
     matcher: Any = None  # how far the tokens have come in the reply's grammar
     slot: int = -1

@@ -1,0 +1,19 @@
+# MMMU's validation split, in the columns that lmms-eval reads. Its open questions count in exact_match alone.
+input:
+  path: data/mmmu/**/validation-*.parquet
+prompt:
+  user: |-
+    {{ question }}
+    {% if question_type == "open" %}Answer the question using a single word or phrase.{% else %}{{ options | lettered }}
+    Answer with the option's letter from the given choices directly.{% endif %}
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+generation:
+  max_new_tokens: 16
+evaluation:
+  reference: answer
+  options: options
+  metrics: [multiple_choice, exact_match]
+  group_by: [question_type, subfield]
+output:
+  path: out/mmmu

@@ -1,0 +1,1 @@
+"""Scores finished rows against their references."""

@@ -1,0 +1,26 @@
+"""A row as the metrics see it."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from stages.cell import as_text, structured
+
+
+class Case(NamedTuple):
+    id: str
+    reply: str  # empty if the row failed
+    references: list[str]
+    options: list[str]
+    groups: list[str]
+    failed: bool
+
+
+def references_in(cell: Any) -> list[str]:
+    """From a text, a number, a list of those, or a list of `{answer}` records. Blank ones are none."""
+    with suppress(ValueError):
+        spelled = structured(cell)
+        items = spelled if isinstance(spelled, list) else [spelled]
+        if all(not isinstance(item, dict) or "answer" in item for item in items):  # other JSON is itself the answer
+            texts = (as_text(item["answer"] if isinstance(item, dict) else item) for item in items)
+            return [text for text in texts if text.strip()]
+    return [as_text(cell)]

@@ -1,0 +1,117 @@
+"""`panscan compare`: two scored runs, row by row."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.evaluation.intervals import Score, resampled_sums
+from pipeline.evaluation.metrics import metric_named
+from pipeline.evaluation.scores import Scores, row_scores, tallies_in
+from pipeline.manifest import Manifest
+from pipeline.output import Output
+from pipeline.terminal import put
+from stages.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Difference:
+    a: float
+    b: float
+    change: Score  # B minus A
+    won: list[str]  # the ids on which B is better
+    lost: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metrics: dict[str, Difference]
+    notices: list[str]
+
+
+def compare(a: Output, b: Output) -> Comparison:
+    first, second = _scores_of(a), _scores_of(b)
+    if not (names := [name for name in first.metrics if name in second.metrics]):
+        raise UsageError("the runs share no metric: run `panscan score` on both, with the same evaluation.metrics")
+    all_a, all_b = row_scores(a), row_scores(b)
+    rows_a, rows_b = (
+        rows.filter(pc.is_in(rows["id"], other["id"])) for rows, other in ((all_a, all_b), (all_b, all_a))
+    )
+    if not len(rows_a):
+        raise UsageError(f"the runs share no scored id: A's are like {all_a['id'][0]}, and B's like {all_b['id'][0]}")
+    notices = [
+        f"The ids do not match: {len(rows) - len(rows_a):,} scored row(s) are in {label} alone, such as "
+        f"{rows['id'].filter(pc.invert(pc.is_in(rows['id'], rows_a['id'])))[0]}. They are left out."
+        for label, rows in (("A", all_a), ("B", all_b))
+        if len(rows) > len(rows_a)
+    ]
+    if not rows_a["references"].equals(rows_b["references"]):
+        notices.append("Some rows have other references in A than in B.")
+    differences = {name: _difference(name, rows_a, rows_b, first.evaluation.seed) for name in names}
+    return Comparison({name: found for name, found in differences.items() if found}, notices)
+
+
+def print_comparison(a: Output, b: Output) -> None:
+    comparison = compare(a, b)
+    for label, output in (("A", a), ("B", b)):
+        prompt, new = tokens_spent(output)
+        put(f"{label}: {output}: {prompt:,} prompt and {new:,} new tokens; {_scores_of(output).counts.text()}")
+    for name, found in comparison.metrics.items():
+        put(
+            f"{name}: A {found.a:.3f}, B {found.b:.3f}, B - A {found.change.text('+')}; "
+            f"of {found.change.n:,} row(s), B won {len(found.won):,} and lost {len(found.lost):,}"
+        )
+        for what, ids in (("won", found.won), ("lost", found.lost)):
+            if ids:
+                put(f"  {what}: {', '.join(ids[:5])}{', …' if len(ids) > 5 else ''}")
+    for key, (old, new_value) in differing_settings(a, b).items():
+        put(f"{key}: A {old}, B {new_value}")
+    for notice in comparison.notices:
+        put(notice)
+
+
+def tokens_spent(output: Output) -> tuple[int, int]:
+    """On prompts and on replies, over the stored results."""
+    totals = np.zeros(2, np.int64)
+    for part in output.parts("data"):
+        for batch in output.batches(part, ["prompt_tokens", "completion_tokens"]):
+            totals += [pc.sum(column).as_py() or 0 for column in batch.columns]
+    return int(totals[0]), int(totals[1])
+
+
+def differing_settings(a: Output, b: Output) -> dict[str, tuple[str, str]]:
+    first, second = dict(_settings(a)), dict(_settings(b))
+    pairs = {key: (first.get(key), second.get(key)) for key in first | second if key != "output.path"}
+    return {key: (json.dumps(old), json.dumps(new)) for key, (old, new) in pairs.items() if old != new}
+
+
+def _settings(output: Output) -> Iterator[tuple[str, Any]]:
+    manifest, scores = Manifest.require(output), Scores.load(output)
+    scored_with = {"evaluation": scores.evaluation.model_dump(mode="json")} if scores else {}
+    for name, section in (manifest.config | scored_with | {"model_commit": manifest.model_commit}).items():
+        if isinstance(section, dict):
+            yield from ((f"{name}.{key}", value) for key, value in section.items())
+        else:
+            yield name, section
+
+
+def _scores_of(output: Output) -> Scores:
+    Manifest.require(output)
+    if scores := Scores.load(output):
+        return scores
+    raise UsageError(f"{output} has no scores: run `panscan score` on it")
+
+
+def _difference(name: str, rows_a: pa.Table, rows_b: pa.Table, seed: int) -> Difference | None:
+    metric, both = metric_named(name), pc.and_(rows_a[name].is_valid(), rows_b[name].is_valid())
+    rows_a, rows_b = rows_a.filter(both), rows_b.filter(both)
+    if not len(rows_a):
+        return None
+    a, b = map(metric.value, resampled_sums([tallies_in(rows_a, name), tallies_in(rows_b, name)], seed))
+    gain = (rows_b[name].to_numpy() - rows_a[name].to_numpy()) * (-1 if metric.lower_is_better else 1)
+    won, lost = (rows_a["id"].filter(mask).to_pylist() for mask in (gain > 1e-9, gain < -1e-9))
+    return Difference(float(a[0]), float(b[0]), Score.of(b - a, len(rows_a)), won, lost)

@@ -1,0 +1,75 @@
+"""`scores.json` and `scores.parquet`."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel, Field, ValidationError
+
+from pipeline.evaluation.case import Case
+from pipeline.evaluation.intervals import Score
+from pipeline.evaluation.metrics import Floats, metric_named
+from pipeline.evaluation.options import EvaluationOptions
+from pipeline.output import ROW_SCORES, SCORES, Output
+from pipeline.row_groups import write_tables
+from stages.errors import UsageError
+
+_FORMAT_VERSION = 1
+
+
+class Counts(BaseModel):
+    failed: int  # scored, as empty replies
+    unreadable: int  # replies that name no one option
+    no_reference: int = 0  # not scored
+
+    def text(self) -> str:
+        more = {"unreadable": self.unreadable, "not scored, for want of a reference": self.no_reference}
+        return ", ".join([f"{self.failed:,} failed", *(f"{count:,} {what}" for what, count in more.items() if count)])
+
+
+class Group(BaseModel):
+    metrics: dict[str, Score]
+    counts: Counts
+
+
+class Scores(Group):
+    format_version: int = _FORMAT_VERSION
+    groups: dict[str, dict[str, Group]]  # by column, then by value
+    evaluation: EvaluationOptions
+    missed: list[str] = Field(default_factory=list)  # thresholds, in words
+    notices: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def load(cls, output: Output) -> "Scores | None":
+        if (content := output.read(SCORES)) is None:
+            return None
+        try:
+            if (scores := cls.model_validate_json(content)).format_version == _FORMAT_VERSION:
+                return scores
+        except ValidationError:
+            pass
+        raise UsageError(f"{output}/{SCORES} is damaged, or from a newer panscan; delete it, and run `panscan score`")
+
+    def save(self, output: Output, cases: list[Case], tallies: dict[str, Floats]) -> None:
+        columns: dict[str, Any] = {
+            name: [getattr(case, name) for case in cases] for name in ("id", "failed", "references")
+        }
+        for name, rows in tallies.items():
+            columns[name] = pa.array(metric_named(name).row_value(rows), mask=~rows.any(1))
+            columns[f"{name}_tallies"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+        table = pa.table(columns)
+        output.remove(SCORES)  # it vouches for the other file
+        with output.writing(ROW_SCORES) as file:
+            write_tables(file, [table], table.schema)
+        output.write(SCORES, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+def row_scores(output: Output) -> pa.Table:
+    """In the order of their ids."""
+    if not output.exists(ROW_SCORES):
+        raise UsageError(f"{output} has no {ROW_SCORES}: run `panscan score` on it")
+    return pa.Table.from_batches(output.batches(ROW_SCORES))
+
+
+def tallies_in(rows: pa.Table, name: str) -> Floats:
+    return np.asarray(rows[f"{name}_tallies"].combine_chunks().flatten()).reshape(len(rows), -1)

@@ -1,0 +1,67 @@
+"""The chosen rows of one run, with small copies of their images."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import stored_images
+from pipeline.actors import apply
+from pipeline.config import Config
+from pipeline.evaluation.scores import row_scores
+from pipeline.output import Folder, Output
+from pipeline.report.overview import Overview
+from stages.decode import Decode
+from stages.meter import Meter
+from stages.record import Picture
+
+_MOST_IMAGES = 8  # shown of one row
+_PIXELS = 160_000  # for all of them together
+
+
+@dataclass
+class Entry:
+    row: dict[str, Any]  # of data/ or of errors/
+    thumbnails: list[str] = field(default_factory=list)  # data URIs, for the row's first images
+    image_problem: str = ""
+    references: list[str] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+def entries_of(run: Overview, ids: list[str]) -> dict[str, Entry]:
+    config, wanted = Config.model_validate(run.manifest.config), pa.array(ids, pa.string())
+    entries = {row["id"]: Entry(row) for row in _rows(run.output, "errors", wanted)}
+    results = (row | {"images": row["images"][:_MOST_IMAGES]} for row in _rows(run.output, "data", wanted))
+    decode = Decode(config.decode)
+    for row, record in stored_images.with_images(results, config.fetch):
+        apply([decode], record, Meter())
+        thumbnails = [_thumbnail(picture, _PIXELS / len(record.images)) for picture in record.images]
+        entries[row["id"]] = Entry(row | {"images": []}, thumbnails, record.failure.message if record.failure else "")
+    if run.scores:
+        scored = row_scores(run.output)
+        for row in scored.filter(pc.is_in(scored["id"], wanted)).to_pylist():
+            if entry := entries.get(row["id"]):
+                entry.references = row["references"]
+                entry.scores = {name: row[name] for name in run.scores.metrics if row[name] is not None}
+    return entries
+
+
+def _rows(output: Output, folder: Folder, ids: pa.Array) -> Iterator[dict[str, Any]]:
+    for part in output.parts(folder):
+        if any(pc.any(pc.is_in(batch["id"], ids)).as_py() for batch in output.batches(part, ["id"])):
+            for batch in output.batches(part):
+                yield from batch.filter(pc.is_in(batch["id"], ids)).to_pylist()
+
+
+def _thumbnail(picture: Picture, pixels: float) -> str:
+    assert picture.pixels is not None
+    scale = min(1, math.sqrt(pixels / (picture.width * picture.height)), 1200 / max(picture.width, picture.height))
+    small = picture.pixels.resize((math.ceil(picture.width * scale), math.ceil(picture.height * scale)), reducing_gap=2)
+    small.info = {}
+    small.save(stream := io.BytesIO(), "JPEG", quality=75)
+    return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
