@@ -145,7 +145,8 @@ def _explain(problem: Any) -> tuple[str, str]:
     key = ".".join(path[: 3 if path[1:2] == ["second_try"] else 2])
     if problem["type"] == "extra_forbidden":
         elsewhere = [other for other in known if other.rpartition(".")[2] == path[-1]]
-        nearest = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+        longer = [other for other in known if other.startswith(key)]
+        nearest = elsewhere or longer or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
         return key, f"unknown key {key}" + (f" (did you mean {nearest[0]}?)" if nearest else "")
     if problem["type"] == "missing":
         return key, f"{key} is required"

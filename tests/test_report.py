@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -27,22 +28,18 @@ class CroppingJob(EchoJob):
         return [decode, PanAndScan(self.config.pan_and_scan), shed]
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture
+def opened():
+    """Opens a page offline. It may ask for nothing else, and log no error."""
     if not (program := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens a page offline. It may ask for nothing else, and log no error."""
     problems = []
-    with browser.new_context(offline=True) as context:
+    with ExitStack() as stack:
 
         def go(path):
-            page = context.new_page()
+            # Not sooner: Playwright holds this thread's event loop.
+            browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=program)
+            page = browser.new_page(offline=True)
             page.on("request", lambda r: r.is_navigation_request() or r.url.startswith("data:") or problems.append(r))
             page.on("console", problems.append)
             page.on("pageerror", problems.append)

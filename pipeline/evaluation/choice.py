@@ -1,9 +1,9 @@
 """Reads which option a text names, and never guesses."""
 
 import re
+from string import ascii_uppercase
 
 from pipeline.evaluation.text import folded
-from stages.choices import LETTERS
 
 _UNKNOWN_COUNT = 10  # the letters that count where a row's options are not given
 _LEAD = re.compile(r"\b(?:answer|option|choice)(?:\s+is)?\b[\s:]*(?:option\b\s*)?", re.IGNORECASE)
@@ -15,13 +15,14 @@ _AS_A_WORD = re.compile(r"(?<![\w(])[AI] (?!or\b|and\b|is\b)(?=[a-z])")
 
 def chosen(text: str, options: list[str]) -> str | None:
     """The letter. The text must be, start with, or announce one option, and name no other."""
-    letters = set(LETTERS[: len(options) or _UNKNOWN_COUNT])
+    letters = set(ascii_uppercase[: len(options) or _UNKNOWN_COUNT])
     text = text.replace("*", "").strip()
     if letter := _whole(text, options, letters):
         return letter
     starts = [text, *(text[lead.end() :] for lead in _LEAD.finditer(text) if not _denied(text[: lead.start()]))]
     found = {_whole(start, options, letters) or _leading(start, options, letters) for start in starts} - {None}
-    return found.pop() if len(found) == 1 else None
+    begun = {match[1] for start in starts if (match := _FIRST.match(start))} & letters
+    return found.pop() if found and len(found | begun) == 1 else None
 
 
 def _denied(before: str) -> bool:
@@ -33,7 +34,7 @@ def _whole(text: str, options: list[str], letters: set[str]) -> str | None:
         return match[1].upper()
     named = [
         letter
-        for letter, option in zip(LETTERS, options, strict=False)
+        for letter, option in zip(ascii_uppercase, options, strict=False)
         if folded(option.replace("*", "")) == folded(text)
     ]
     return named[0] if len(named) == 1 and text else None
@@ -43,7 +44,7 @@ def _leading(text: str, options: list[str], letters: set[str]) -> str | None:
     if not (match := _FIRST.match(text)) or match[1] not in letters:
         return None
     rest = text[match.end() :].strip()
-    if options and (own := options[LETTERS.index(match[1])].replace("*", "").strip()) and rest.startswith(own):
+    if options and (own := options[ascii_uppercase.index(match[1])].replace("*", "").strip()) and rest.startswith(own):
         rest = rest.removeprefix(own)  # which may hold letters, as in `Both A and B`
     elif len(rest) > 1 and _whole(rest, options, letters) not in (None, match[1]):
         return None

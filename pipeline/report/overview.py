@@ -28,8 +28,9 @@ def overview_of(output: Output) -> Overview:
     prompts, replies, endings = Counter[int | None](), Counter[int | None](), Counter[str]()
     for part in output.parts("data"):
         for batch in output.batches(part, ["prompt_tokens", "completion_tokens", "finish_reason"]):
-            for counter, column in zip((prompts, replies, endings), batch.columns, strict=True):
-                counter.update(column.to_pylist())
+            prompts.update(batch["prompt_tokens"].to_pylist())
+            replies.update(batch["completion_tokens"].to_pylist())
+            endings.update(batch["finish_reason"].to_pylist())
     causes = Counter(f"{row['stage']}: {row['error']}" for row in output.rows("errors", ["stage", "error"]))
     counts = {
         "results": endings.total(),

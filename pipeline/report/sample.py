@@ -11,7 +11,7 @@ from pipeline.output import Output
 
 def sample(outputs: list[Output], changed: list[list[str]], size: int) -> list[str]:
     """Those that matter most come first: up to a third are failures, of every cause, and a third won or lost."""
-    by_cause = defaultdict(list)
+    by_cause = defaultdict[tuple[str, str], list[str]](list)
     for output in outputs:
         for row in output.rows("errors", ["id", "stage", "error"]):
             ids = by_cause[row["stage"], row["error"]]
