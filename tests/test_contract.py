@@ -16,6 +16,7 @@ import psutil
 import pytest
 from huggingface_hub import hf_hub_download
 from PIL import Image
+from transformers import GenerationConfig
 
 from pipeline import schema
 from pipeline.config_file import load_config
@@ -43,10 +44,11 @@ LIMIT = 16
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """With its own tiling off in its files, since a server takes no such setting."""
+    """With its own tiling off and sampling allowed in its files, since the server takes neither from a request."""
     folder = tmp_path_factory.mktemp("smolvlm")
     type(oracle.processor(SMOLVLM)).from_pretrained(SMOLVLM, do_image_splitting=False).save_pretrained(folder)
-    for name in ("config.json", "generation_config.json", "model.safetensors"):
+    GenerationConfig.from_pretrained(SMOLVLM, do_sample=True).save_pretrained(folder)
+    for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(hf_hub_download(SMOLVLM, name))
     return str(folder)
 
@@ -64,7 +66,9 @@ def serve(model, stack):
 @pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=NO_VLLM), "openai"])
 def live(request, model):
     with ExitStack() as stack:
-        settings = {"engine": request.param} | ({"base_url": serve(model, stack)} if request.param == "openai" else {})
+        settings = {"engine": request.param}
+        if request.param == "openai":  # this server answers 500 to a request with `stop`
+            settings |= {"base_url": serve(model, stack), "engine_args": {"stop": None}}
         harness = Harness(model, model_=settings, pan_and_scan={"enabled": True}, generation={"max_new_tokens": LIMIT})
         engine = stack.enter_context(harness.engine())
 
@@ -156,7 +160,7 @@ def test_a_whole_run_gives_the_same_columns_errors_and_resuming(live, model, tmp
         {"id": "gone", "question": "q", "image": "x"},
     ]
     settings = [f"input.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", f"output.path={tmp_path}/out"]
-    settings += [f"model.{key}={value}" for key, value in (live.settings | {"name": model}).items()]
+    settings += [f"model.{key}={json.dumps(value)}" for key, value in (live.settings | {"name": model}).items()]
     run = panscan("run", *settings, f"generation.max_new_tokens={LIMIT}")
     assert run.returncode == 0, run.stderr
     (row,) = stored(tmp_path / "out").values()

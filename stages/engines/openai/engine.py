@@ -88,7 +88,9 @@ class ServedEngine(BaseEngine):
             raise RowError("bad_answer", f"the answer is not a chat completion: {start}", retryable=True) from None
         choice, usage = answer.choices[0], answer.usage or _Usage()
         reason, text = self._finish_reason(choice), choice.message.content or ""
-        text = text[: min((text.index(stop) for stop in options.stop if stop in text), default=len(text))].strip()
+        if stops := [text.index(stop) for stop in options.stop if stop in text]:  # the server kept it, or ran past it
+            reason, text = "stop", text[: min(stops)]
+        text = text.strip()
         if options.constrained and reason == "stop":
             text = _checked(text, options)
         tokens = choice.logprobs and choice.logprobs.content
