@@ -171,7 +171,7 @@ def test_a_whole_run_gives_the_same_columns_errors_and_resuming(live, model, tmp
 
 @NO_VLLM
 def test_a_dead_vllm_ends_its_actor_and_the_job_goes_on_with_a_new_one(model, tmp_path):
-    rows = [{"question": f"Write story {n}.", "image": str(PHOTOS / "cat.jpg")} for n in range(12)]
+    rows = [{"question": f"Write story {n}.", "image": str(PHOTOS / "cat.jpg")} for n in range(48)]
     settings = [f"input.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", f"output.path={tmp_path}/out"]
     settings += [f"model.name={model}", "model.engine=vllm", "resources.block_rows=1", "resources.max_batch=1"]
     with Watched([PANSCAN, "run", *settings, "generation.max_new_tokens=40"]) as run:
@@ -189,4 +189,4 @@ def test_a_dead_vllm_ends_its_actor_and_the_job_goes_on_with_a_new_one(model, tm
         run.until(lambda: cores() - {first})
         assert run.wait() == 0, run.stderr
         assert (run.survivors(), run.addresses) == ([], {"127.0.0.1"})
-    assert (len(stored(tmp_path / "out")), manifest(tmp_path / "out")["counts"]["failed"]) == (12, 0)
+    assert (len(stored(tmp_path / "out")), manifest(tmp_path / "out")["counts"]["failed"]) == (48, 0)
