@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest lint
+.PHONY: install demo test test-all test-oldest lint
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 	@$(BIN)/panscan show out/captions
 
 test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests that touch transformers, on the oldest release that pyproject.toml accepts.

@@ -51,6 +51,8 @@ def run_panscan(work: Workload, folder: Path) -> tuple[Measured, float]:
         }
     )
     timing = timed_run(config)
+    stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in timing.manifest["timings"]["stages"].items())
+    print(f"{work.name}: panscan took {timing.seconds:.1f} s ({stages})", file=sys.stderr)
     tokens = {row["id"]: row["completion_token_ids"] for row in pq.read_table(output / "data").to_pylist()}
     counts = timing.manifest["counts"]
     gflop = (

@@ -34,6 +34,7 @@ def test_smolvlm_captions_real_photos_as_generate_does(tmp_path):
         assert f"{name}\n  {row['response']}\n" in shown
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_rows_and_the_embedded_ray_keeps_to_itself(tmp_path, checkpoint, server):
     home, out = tmp_path / "home", tmp_path / "out"
     home.mkdir()
@@ -61,6 +62,7 @@ def test_ctrl_c_keeps_the_finished_rows_and_the_embedded_ray_keeps_to_itself(tmp
     assert "17 of 17 row(s) done (16 of them before)" in again.stderr
 
 
+@pytest.mark.slow
 def test_too_many_failed_rows_exit_1(tmp_path, checkpoint):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "gone.png"}])
     run = panscan("run", f"input.path={path}", f"model.name={checkpoint('gemma3')}", f"output.path={tmp_path}/out")

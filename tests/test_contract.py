@@ -154,6 +154,7 @@ def test_a_structured_reply_fits_or_is_refused(live):
         assert (chosen.reply.text, chosen.reply.finish_reason) == ("Cat", "stop")
 
 
+@pytest.mark.slow
 def test_a_whole_run_gives_the_same_columns_errors_and_resuming(live, model, tmp_path):
     rows = [
         {"id": "story", "question": CHATS[2][0]["content"][0]["text"]},

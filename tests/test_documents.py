@@ -108,6 +108,7 @@ def test_markdown_has_the_pages_in_order_and_marks_the_bad_ones(tmp_path):
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_granite_docling_converts_a_page_with_a_heading_paragraphs_and_a_table(tmp_path):
     run = panscan(
         "run", "configs/documents.yaml", "input.limit=1", f"output.path={tmp_path}/out", cwd=PHOTOS.parent.parent

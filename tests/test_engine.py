@@ -51,6 +51,7 @@ def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_smolvlm_rows_that_arrive_mid_decode_get_the_tokens_of_generate(prefills_mid_decode):
     cat, rocket = (Image.open(PHOTOS / name).convert("RGB") for name in ("cat.jpg", "rocket.jpg"))
     chats = [

@@ -114,7 +114,9 @@ def test_a_run_with_metrics_scores_itself_and_leaves_no_stale_scores(tmp_path):
     assert (len(stored(tmp_path / "out")), list(tmp_path.glob("out/scores.*"))) == (3, [])
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3-vl", pytest.param(SMOLVLM, marks=pytest.mark.real_weights)])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen3-vl", pytest.param(SMOLVLM, marks=[pytest.mark.real_weights, pytest.mark.slow])]
+)
 def test_options_are_ranked_as_by_a_plain_forward_pass_with_the_image_encoded_once(checkpoint, family):
     name, options = checkpoint(family), ["a dog", "cat", "some red and blue table"]
     processor = {"do_image_splitting": False} if family == SMOLVLM else {}

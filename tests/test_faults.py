@@ -38,6 +38,7 @@ def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, t
     assert len(list(tmp_path.glob("died-in-*"))) == 3
 
 
+@pytest.mark.slow
 def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(cluster, joined, tmp_path):
     drill = Drill(tmp_path, 600, joined)
     with drill.crawling():
@@ -68,6 +69,7 @@ def test_a_row_that_kills_its_actor_fails_alone(joined, tmp_path):
     assert (errors["21"]["stage"], errors["21"]["error"]) == ("generate", "crashed")
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluster, joined, tmp_path):
     drill = Drill(tmp_path, 1400, joined)
     with drill.start(
@@ -87,6 +89,9 @@ def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluste
         assert run.wait() == 0, run.stderr
     kill_tree(second)
     drill.check()
+    # Until the head misses these nodes, the next job would count on their GPUs.
+    status = [BIN / "ray", "status", "--address", cluster.address]
+    wait_for(lambda: " GPU" not in subprocess.check_output(status, env=cluster.environment, text=True))
     nodes = {re.search(r"_of_(\d+)", name)[1] for name in manifest(drill.output)["counts"] if "gpus_0" in name}
     assert len(nodes) == 2
 
@@ -117,6 +122,7 @@ def test_ray_job_submit_runs_a_checkout_and_its_status_follows_the_exit_status(c
     assert stored(tmp_path)["astronaut.jpg"]["completion_token_ids"] == expected
 
 
+@pytest.mark.slow
 def test_panscan_submit_uploads_code_and_config_alone_and_follows_or_detaches(cluster, tmp_path, checkpoint):
     write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "gone.png"}])
     settings = ["submit", "--address", cluster.url, "input.path=rows.jsonl", f"model.name={checkpoint('gemma3')}"]

@@ -93,6 +93,7 @@ def test_a_repeated_id_is_caught_among_finished_rows_too(tmp_path):
         todo(write_jsonl(path, [*rows, rows[1]]), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_key_limits_retries_to_failures_that_may_pass_and_rows_that_changed(tmp_path, server):
     server.routes |= {"/busy": status(503), "/gone": status(404)}
     images = {"busy": f"{server.url}/busy", "gone": f"{server.url}/gone", "late": "late.bmp"}
