@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from stages.engines.transformers import continuous
 from stages.engines.transformers import engine as engine_module
 from stages.engines.transformers.attention import UnsupportedError
 from stages.engines.transformers.runner import Runner
@@ -72,6 +73,30 @@ def test_smolvlm_rows_that_arrive_mid_decode_get_the_tokens_of_generate(prefills
 def test_the_fallback_gets_the_tokens_of_generate_and_says_that_it_ran(checkpoint, no_fast_path):
     readings = check_against_generate(checkpoint("gemma3"), generated_chats(12), [12, 3, 20] * 4, {})
     assert "through `generate`" in readings.notices[0]
+
+
+def test_on_a_slow_device_rows_end_while_others_still_wait_for_their_prefill(checkpoint, monkeypatch):
+    limits, added, ended = [3] * 6, [], []
+    batching = continuous.ContinuousBatching
+    add, step, prefill = batching.add, batching.step, Runner.prefill
+
+    def once_all_are_there(self):
+        self._scheduler.prefill_rows = 1
+        if len(added) == len(limits):
+            step(self)
+
+    def taking_20_seconds(self, sequences, width):
+        if added:
+            ended.append(sum(sequence.done.done() for sequence in added))
+        return prefill(self, sequences, width)
+
+    monkeypatch.setattr(batching, "add", lambda self, sequence: added.append(sequence) or add(self, sequence))
+    monkeypatch.setattr(batching, "step", once_all_are_there)
+    monkeypatch.setattr(Runner, "prefill", taking_20_seconds)
+    monkeypatch.setattr(continuous, "monotonic", lambda: 20 * len(ended))
+    readings = check_against_generate(checkpoint("gemma3"), generated_chats(6), limits, {})
+    assert ended == [0, 0, 2, 2, 4, 4]
+    assert "steps_with_full_kv_cache" not in readings.counts
 
 
 def test_the_image_matters_to_the_small_gemma(checkpoint):

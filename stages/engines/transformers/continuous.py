@@ -1,5 +1,7 @@
 """The fast path: rows join and leave the running batch at any step."""
 
+from time import monotonic
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,9 @@ from stages.engines.transformers.sequence import Sequence, out_of_memory
 from stages.errors import RowError
 from stages.meter import Meter
 
+# Filling every slot first gives the largest decode batches, but on a CPU it can take minutes, in which no row ends.
+_LONGEST_PREFILL_SECONDS, _PAUSE_SECONDS = 30, 1
+
 
 class ContinuousBatching:
     def __init__(self, runner: Runner, advance: Advance, max_batch: int, meter: Meter) -> None:
@@ -21,6 +26,8 @@ class ContinuousBatching:
         prefill_tokens = 8192 if runner.device.type == "cuda" else 1024
         known = self._prefixes.known if runner.budget.prefixes else None
         self._scheduler = Scheduler(runner.capacity, max_batch, prefill_tokens, known)
+        self._prefill_seconds = 0.0  # since the last decode step
+        self._pause_ends = 0.0
 
     @property
     def idle(self) -> bool:
@@ -38,13 +45,19 @@ class ContinuousBatching:
 
     def step(self) -> None:
         """Fills free slots if rows are waiting, and otherwise gives each running row one token."""
-        admitted = self._scheduler.admit()
+        start = monotonic()
+        paused = start < self._pause_ends and bool(self._scheduler.running)
+        admitted = [] if paused else self._scheduler.admit()
         self._runner.move(self._scheduler.take_moves())
         try:
             if admitted:
                 self._prefill(admitted)
+                self._prefill_seconds += monotonic() - start
+                if self._prefill_seconds >= _LONGEST_PREFILL_SECONDS:
+                    self._pause_ends = monotonic() + _PAUSE_SECONDS
             else:
-                self._decode()
+                self._prefill_seconds = 0
+                self._decode(paused)
         except torch.OutOfMemoryError:
             pass  # dealt with below, once the traceback has let go of the step's tensors
         else:
@@ -63,11 +76,11 @@ class ContinuousBatching:
             self._prefixes.keep(sequence, width)
         self._take(logits, sequences)
 
-    def _decode(self) -> None:
+    def _decode(self, paused: bool) -> None:
         running = self._scheduler.running
         self._meter.count("decode_steps")
         self._meter.count("decoded_rows", len(running))
-        if self._scheduler.waiting:
+        if self._scheduler.waiting and not paused:
             full = len(running) >= self._scheduler.max_batch
             self._meter.count("steps_at_max_batch" if full else "steps_with_full_kv_cache")
         with self._meter.time("generate.decode"):
