@@ -17,24 +17,16 @@ from typing import Any
 import psutil
 from PIL import Image
 
-from benchmarks.timed import NoEngineJob, timed_run
+from benchmarks.timed import NoModelJob, timed_run
 from pipeline import Config, schema
 from pipeline.fingerprint import fingerprint_of
-from pipeline.job import Shed
 from pipeline.manifest import Manifest
 from pipeline.output import Output
 from pipeline.read import read_records
 from pipeline.sources.reading import read_shard
 from pipeline.survey import survey_input
-from stages.decode import Decode
 from stages.engines.checkpoint import Checkpoint
-from stages.meter import Meter
-from stages.record import Reply, Stage
-
-
-class NoModelJob(NoEngineJob):
-    def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
-        return [Decode(self.config.decode), Shed(keep_bytes=False)]
+from stages.record import Reply
 
 
 def job(folder: Path, name: str, rows: int) -> Config:

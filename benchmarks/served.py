@@ -56,7 +56,7 @@ def with_panscan(photos: Path, url: str, output: str, concurrency: int) -> None:
 
 
 def with_ray_data_llm(photos: Path, url: str, output: str, concurrency: int) -> None:
-    """It awaits the rows of a batch one after another, so it is fastest with as many batches in flight as it may."""
+    """It awaits the rows of a batch one after another, so each batch is one row. A task has four batches in flight."""
 
     def request(row: dict[str, Any]) -> dict[str, Any]:
         uri = "data:image/jpeg;base64," + base64.b64encode(Path(row["path"]).read_bytes()).decode()
@@ -71,11 +71,12 @@ def with_ray_data_llm(photos: Path, url: str, output: str, concurrency: int) -> 
         config = HttpRequestProcessorConfig(url=f"{url}/chat/completions", batch_size=1, concurrency=1)
         processor = build_processor(config, request, lambda row: {"reply": json.dumps(row["http_response"])})
         (stage,) = processor.stages.values()
-        pool = ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=2 * concurrency)
+        tasks = concurrency // 4
+        pool = ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=2 * tasks)
         stage.map_batches_kwargs.pop("concurrency", None)
-        stage.map_batches_kwargs.update(compute=pool, max_concurrency=concurrency, num_cpus=0)
+        stage.map_batches_kwargs.update(compute=pool, max_concurrency=tasks, num_cpus=0)
         rows = [{"path": str(path)} for path in sorted(photos.iterdir())]
-        processor(ray.data.from_items(rows, override_num_blocks=min(len(rows), 4 * concurrency))).write_parquet(output)
+        processor(ray.data.from_items(rows, override_num_blocks=tasks)).write_parquet(output)
 
 
 def main() -> None:

@@ -15,10 +15,11 @@ from typing import Any
 
 from pipeline import Config
 from pipeline.block import Block
-from pipeline.job import Job
+from pipeline.job import Job, Shed
 from pipeline.read import Work
 from pipeline.resources import Plan
 from pipeline.run import run_as
+from stages.decode import Decode
 from stages.fetch import Fetch
 from stages.meter import Meter
 from stages.record import AsyncStage, Record, Reply, Stage
@@ -78,6 +79,11 @@ class NoEngine:
 class NoEngineJob(GatedJob):
     def ungated_engine(self, plan: Plan, meter: Meter) -> AsyncStage:
         return NoEngine()
+
+
+class NoModelJob(NoEngineJob):
+    def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
+        return [Decode(self.config.decode), Shed(keep_bytes=False)]
 
 
 def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:
