@@ -163,7 +163,8 @@ class Output:
     def batches(self, part: str, columns: list[str] | None = None, rows: int = 8192) -> Iterator[pa.RecordBatch]:
         try:
             with self._store.open(f"{self._root}/{part}", "rb") as stream:
-                file = pq.ParquetFile(stream)
+                # Pre-buffering leaves Python's buffers with Arrow's threads, which abort an exiting interpreter.
+                file = pq.ParquetFile(stream, pre_buffer=False)
                 for group in range(file.num_row_groups):  # a batch over several could have any size
                     yield from file.iter_batches(rows, [group], columns, use_threads=False)
         except pa.ArrowInvalid as error:

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import threading
 from functools import partial
 
 import datasets
@@ -10,6 +11,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import transformers
+from fsspec.implementations.local import LocalFileOpener
 from openai.types.chat import ChatCompletion
 from PIL import Image
 
@@ -170,3 +172,11 @@ def test_over_2_gib_of_embedded_images_read_back(tmp_path):
     table = pq.read_table(tmp_path / "data", use_threads=False)
     assert (table.num_rows, table["images"][65][0].as_py() == image) == (66, True)
     assert table.nbytes > 2**31
+
+
+def test_parts_are_read_on_the_callers_thread_since_arrows_own_can_abort_the_exit(tmp_path, monkeypatch):
+    output = write_output(write_jsonl(tmp_path / "rows.jsonl", [{"question": "what"}]), tmp_path / "out", {})
+    read, threads = LocalFileOpener.read, set()
+    monkeypatch.setattr(LocalFileOpener, "read", lambda *given: threads.add(threading.get_ident()) or read(*given))
+    assert len(list(output.rows("data"))) == 1
+    assert threads == {threading.get_ident()}
