@@ -19,7 +19,7 @@ from pipeline.job import Job
 from pipeline.ledger import Ledger
 from pipeline.lock import locked
 from pipeline.manifest import Manifest, Status
-from pipeline.output import ROW_SCORES, SCORES, Output
+from pipeline.output import COMPARISON, REPORT, ROW_SCORES, SCORES, Output
 from pipeline.progress import Progress
 from pipeline.resources import Plan, plan_resources
 from pipeline.result import RunFailedError, RunResult
@@ -142,7 +142,7 @@ class _Run:
         """Makes the folder this run's. Old rows stay until the model has shown that it works."""
         if not self._begun:
             self._output.remove_drafts()
-            for stale in (SCORES, ROW_SCORES) if self._survey.work else ():
+            for stale in (SCORES, ROW_SCORES, REPORT, COMPARISON) if self._survey.work else ():
                 self._output.remove(stale)
             self._ledger.make_way()
             self._begun = True

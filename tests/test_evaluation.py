@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pyarrow.parquet as pq
@@ -11,7 +12,9 @@ import pytest
 from pipeline.config_file import load_config
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.score import score
+from pipeline.output import Output
 from pipeline.read import read_records
+from pipeline.report.page import report
 from pipeline.survey import survey_input
 from stages.errors import UsageError
 from tests import oracle
@@ -110,8 +113,10 @@ def test_a_run_with_metrics_scores_itself_and_leaves_no_stale_scores(tmp_path):
     first = run_echo(tmp_path, path, input={"limit": 2}, evaluation=evaluation)
     gated = run_echo(tmp_path, path, input={"limit": 2}, evaluation=evaluation | {"thresholds": {"exact_match": 0.6}})
     assert (first.scores, first.ok, gated.ok, gated.skipped) == ({"exact_match": 0.5}, True, False, 2)
+    page = Path(str(report([Output(first.output)])))
+    assert page.exists()
     run_echo(tmp_path, path)
-    assert (len(stored(tmp_path / "out")), list(tmp_path.glob("out/scores.*"))) == (3, [])
+    assert (len(stored(tmp_path / "out")), list(tmp_path.glob("out/scores.*")), page.exists()) == (3, [], False)
 
 
 @pytest.mark.parametrize(
