@@ -18,12 +18,12 @@ TARGETS = ["FetchActor", "CpuActor", "EngineActor", "Writer"] * 2 + ["worker nod
 def one_job(cluster: Cluster, drill: Drill, rng: random.Random, kills: Counter[str], wanted: int) -> None:
     while True:
         with drill.start("resources.engine_actors=2", "resources.cpu_actors=2") as run:
-            stopped = False
+            stopped, target = False, rng.choice(TARGETS)
             run.until(lambda: "to do" in run.stderr or run.process.poll() is not None)
             while run.process.poll() is None and kills.total() < wanted and not stopped:
                 time.sleep(rng.uniform(1, 6))
-                with suppress(psutil.NoSuchProcess, IndexError):
-                    if (target := rng.choice(TARGETS)).startswith("driver"):
+                with suppress(psutil.NoSuchProcess, IndexError):  # a target that has yet to start is waited for
+                    if target.startswith("driver"):
                         if run.process.poll() is not None:
                             break
                         run.process.kill() if target == "driver" else run.process.terminate()
@@ -34,6 +34,7 @@ def one_job(cluster: Cluster, drill: Drill, rng: random.Random, kills: Counter[s
                     else:
                         rng.choice(cluster.titled(target)).kill()
                     kills[target] += 1
+                    target = rng.choice(TARGETS)
             if (status := run.process.wait(timeout=600)) == 0:
                 return
             if not stopped:  # a run that ends by itself must say why, and one more must finish its work
