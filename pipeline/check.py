@@ -96,7 +96,7 @@ def _put_estimate(rows: int, sampled: int, sizes: list[_Size], config: Config) -
     scale = rows / sampled
     basis = "all checked" if rows == sampled else f"estimated from {sampled:,}"
     put(
-        f"The whole input: {rows:,} row(s), {basis}: {(sampled - len(sizes)) * scale:,.0f} failures, "
+        f"The whole input: {rows:,} row(s), {basis}: {(sampled - len(sizes)) * scale:,.0f} failed, "
         f"{sum(size.tiles for size in sizes) * scale:,.0f} tiles, "
         f"{sum(size.tokens for size in sizes) * scale:,.0f} prompt tokens, "
         f"and at most {len(sizes) * scale * config.generation.max_new_tokens:,.0f} new tokens."

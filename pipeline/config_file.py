@@ -17,6 +17,7 @@ from stages.errors import UsageError
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 _MAX_BYTES = 2**20
+_YAML_KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "a mapping"}
 
 
 def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) -> Config:
@@ -44,7 +45,9 @@ def _given(arguments: list[str]) -> dict[str, Any]:
         settings, arguments = read_yaml(arguments[0]), arguments[1:]
     for argument in arguments:
         if not (match := _OVERRIDE.fullmatch(argument)):
-            raise UsageError(f"expected key=value, and got {argument!r}; put quotes around a value with spaces")
+            raise UsageError(
+                f"expected key=value, as in input.limit=2, and got {argument!r}; put quotes around a value with spaces"
+            )
         _assign(settings, match[1], _value(match[1], match[2]))
     return settings
 
@@ -153,6 +156,8 @@ def _explain(problem: Any) -> tuple[str, str]:
     if problem["type"] == "model_type":
         keys = ", ".join(other for other in known if other.startswith(key + "."))
         return key, f"{key} is a section, with the keys {keys}"
-    hint = " (put it in quotes)" if problem["type"] == "string_type" and problem["input"] is not None else ""
+    hint = ""
+    if problem["type"] == "string_type" and problem["input"] is not None:
+        hint = f" (YAML reads it as {_YAML_KINDS.get(type(problem['input']), 'another type')}; put it in quotes)"
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must", 1) + hint
     return key, f"{key}: {message}" if key else message

@@ -60,7 +60,7 @@ class Manifest(BaseModel):
     def require(cls, output: Output) -> "Manifest":
         if manifest := cls.load(output):
             return manifest
-        raise UsageError(f"{output} is not a panscan output: it has no {_NAME}")
+        raise UsageError(f"{output} is not a panscan output: there is no {_NAME} in it; give a job's output.path")
 
     def save(self, output: Output, describes_folder: bool = True) -> None:
         """A run that stopped before it changed the folder leaves only its own record."""

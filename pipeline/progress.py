@@ -89,6 +89,6 @@ class Progress:
         if not self.has_gpus():
             return f"{counts}, waiting for GPUs"
         if not ended:
-            return f"{counts}, {elapsed:.0f} s since the start"
+            return f"{counts}, {elapsed:.0f} s into start-up and the first rows"
         left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))
         return f"{counts}, {ended / elapsed:,.2f} rows/s, {left} left"

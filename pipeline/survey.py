@@ -134,7 +134,7 @@ def _check_columns(survey: Survey, config: Config) -> None:
     there = f"its columns are: {', '.join(name[:60] for name in columns[:30]) or 'none'}"
     if survey.rows == 1 and survey.shards[0].shard.format == "json":
         there += " (the file is one JSON object, so one row; the rows must be an array, or one on each line)"
-    if survey.shards[0].shard.format in ("csv", "tsv"):
+    if survey.shards[0].shard.format in ("csv", "tsv") and not {"id", "image", "question"} & set(columns):
         there += " (if a title stands above the header, set input.skip_lines)"
     options, prompt = config.input, config.prompt
     named = [("id", options.id), ("messages", options.messages), *(("images", n) for n in options.image_columns([]))]

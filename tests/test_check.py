@@ -37,9 +37,7 @@ def test_it_estimates_the_whole_input_from_a_sample(checkpoint, tmp_path, capsys
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "what", "image": str(PHOTOS / "cat.jpg")}] * 500)
     assert check(make_config(checkpoint("gemma3"), path), rows=5, prompts=0)
     each = len(oracle.prompt_ids(checkpoint("gemma3"), [turn("user", image(picture(0)), "what")]))
-    assert (
-        f"500 row(s), estimated from 5: 0 failures, 500 tiles, {500 * each:,} prompt tokens" in capsys.readouterr().out
-    )
+    assert f"500 row(s), estimated from 5: 0 failed, 500 tiles, {500 * each:,} prompt tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_reply_with_a_given_start_cannot_be_structured(checkpoint):
         (["generation.json_schema={type: integer, minimum: 5, maximum: 1}"], "cannot be enforced"),
         (["generation.json_schema={type: strin}"], "cannot be enforced"),
         (["generation.json_schema={type: string, enum: [yes, no]}"], "cannot be enforced"),
-        (["generation.choices=[yes, no]"], "put it in quotes"),
+        (["generation.choices=[yes, no]"], "as true or false; put it in quotes"),
         (["generation.choices=[a]", "generation.stop=x"], "choices and stop cannot go together"),
         (["generation.choices=[a]", "prompt.assistant=It is"], "prompt.assistant cannot go with"),
     ],
