@@ -6,7 +6,7 @@ Ray tasks                I/O actors └─────────────�
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import pyarrow as pa
@@ -75,7 +75,8 @@ _STAGE_NAMES: dict[type, str] = {FetchActor: "fetch", CpuActor: "preprocess", En
 class _Source(ray.data.Datasource):
     def __init__(self, job: Job, work: list[Work], block_rows: int) -> None:
         super().__init__()
-        self._reads = [partial(_read, part, job, block_rows) for part in work]
+        # Ray asks for the function's name when a task is over 1 MiB, as it is for a file of 65,000 rows.
+        self._reads = [update_wrapper(partial(_read, part, job, block_rows), _read) for part in work]
 
     def estimate_inmemory_data_size(self) -> None:
         return None
