@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--vllm-python", help="a Python that has vLLM")
     arguments = parser.parse_args()
     print(
-        "| Work | Runs on | Seconds: median (range) | Times panscan's | Share of the floor | Start-up | Equal tokens |"
+        "| Work | Runs on | Seconds: median (range) | Seconds ÷ panscan's | Share of the floor | Start-up | Equal tokens |"
     )
     print("|---|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
