@@ -138,9 +138,8 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of photos; by default, 32 cut-outs of the examples")
     parser.add_argument("--vllm-python", help="a Python that has vLLM")
     arguments = parser.parse_args()
-    print(
-        "| Work | Runs on | Seconds: median (range) | Seconds ÷ panscan's | Share of the floor | Start-up | Equal tokens |"
-    )
+    print("| Work | Runs on | Seconds: median (range) | Seconds ÷ panscan's ", end="")
+    print("| Share of the floor | Start-up | Equal tokens |")
     print("|---|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         works = [workloads.build(work, Path(name), arguments.photos) for work in arguments.work]

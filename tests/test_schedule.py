@@ -9,8 +9,10 @@ from itertools import count
 
 import huggingface_hub
 import pytest
+import ray.data
 
-from pipeline import lock, upkeep
+from pipeline import graph, lock, upkeep
+from pipeline.block import Block
 from pipeline.ledger import Ledger
 from pipeline.output import Output
 from pipeline.result import RunFailedError
@@ -204,3 +206,13 @@ def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_o
             with pytest.raises(RunFailedError, match="lock"):
                 stalled.write("a", b"stalled")
     assert output.read("a") == b"next"
+
+
+@pytest.mark.filterwarnings("ignore:The serialized size of your read function")
+def test_a_file_with_more_rows_than_fit_a_small_ray_task_is_read(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", ({"id": n, "question": "q"} for n in range(70_000)))
+    config = make_config(path=path, output=tmp_path / "out")
+    source = graph._Source(EchoJob(config, None), survey_input(config).work, 4)
+    with ray.data.DataContext.current(graph._context()):
+        first = ray.data.read_datasource(source, override_num_blocks=1).take_batch(1, batch_format="pyarrow")
+    assert [record.id for record in Block.from_arrow(first).records] == ["0", "1", "2", "3"]
