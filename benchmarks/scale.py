@@ -3,16 +3,13 @@
 import argparse
 import json
 import multiprocessing
+import resource
 import tempfile
-import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import psutil
 from PIL import Image
@@ -47,22 +44,21 @@ def job(folder: Path, name: str, rows: int) -> Config:
     )
 
 
-def measure(config: Config) -> dict[str, float]:
-    """Memory is the proportional set size, so the object store counts once."""
-    peaks, me = {"tree": 0.0, "driver": 0.0}, psutil.Process()
-
-    def watch() -> None:
-        while True:
-            with suppress(psutil.Error):
-                peaks["tree"] = max(
-                    peaks["tree"], sum(p.memory_full_info().pss for p in (me, *me.children(recursive=True)))
-                )
-                peaks["driver"] = max(peaks["driver"], me.memory_info().rss)
-            time.sleep(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def timed(config: Config) -> dict[str, float]:
     timing = timed_run(config, NoModelJob)
-    return peaks | {"working": timing.seconds, "whole": timing.seconds + timing.startup}
+    driver = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"working": timing.seconds, "whole": timing.seconds + timing.startup, "driver": driver}
+
+
+def measure(config: Config) -> dict[str, float]:
+    """The tree's memory is its proportional set size, so the object store counts once."""
+    peak = 0
+    with own_process() as pool:
+        run = pool.submit(timed, config)
+        while not wait([run], timeout=1).done:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True)))
+    return run.result() | {"tree": peak}
 
 
 def pretend_done(config: Config) -> None:
@@ -79,9 +75,8 @@ def pretend_done(config: Config) -> None:
     Manifest.start("earlier", config, Checkpoint(config.model.name)).save(output)
 
 
-def apart(work: Callable[[Config], Any], config: Config) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, config).result()
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def main() -> None:
@@ -94,16 +89,17 @@ def main() -> None:
         for n in range(1000):
             Image.new("RGB", (32, 32), (n % 256, n // 4, 0)).save(folder / f"{n}.jpg")
         for rows in arguments.rows:
-            run = apart(measure, job(folder, f"rows-{rows}", rows))
+            run = measure(job(folder, f"rows-{rows}", rows))
             print(
                 f"{rows:,} rows: {run['working'] / rows * 1e3:.3f} ms a row after start-up; peak memory "
                 f"{run['tree'] / 1e6:,.0f} MB in all, {run['driver'] / 1e6:,.0f} MB in the driver",
                 flush=True,
             )
         if done := arguments.done:
-            fresh = apart(measure, job(folder, "fresh", 1000))
-            apart(pretend_done, job(folder, "grown", done))
-            grown = apart(measure, job(folder, "grown", done + 1000))
+            fresh = measure(job(folder, "fresh", 1000))
+            with own_process() as pool:
+                pool.submit(pretend_done, job(folder, "grown", done)).result()
+            grown = measure(job(folder, "grown", done + 1000))
             print(
                 f"1,000 new rows: {fresh['whole']:.1f} s alone, and {grown['whole']:.1f} s beside {done:,} finished; "
                 f"the driver's peak grew by {(grown['driver'] - fresh['driver']) / done:.1f} bytes for each"

@@ -7,7 +7,6 @@ and the exact one their content. So a file is read again only if it was touched,
 import hashlib
 import json
 import os
-from contextlib import suppress
 from typing import Any
 
 from pipeline.sources.options import InputOptions
@@ -25,7 +24,7 @@ def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
     else:
         chat, images = options.chat_column(row.columns), options.image_columns(row.columns)
         root = resolve(options.image_root) if options.image_root else row.file.folder
-        values = sorted(item for item in row.columns.items() if item[1] is not None)
+        values = sorted([item for item in row.columns.items() if item[1] is not None])
         remote_root = root if "://" in root else None
         text = _hash(_ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind]).encode())
         files = _local_files(row, chat, images, root)
@@ -72,13 +71,14 @@ def _exact(known: Fingerprint, file_hashes: list[str]) -> bytes:
 
 def _local_files(row: Row, chat: str | None, images: list[str], root: str) -> list[str]:
     items: list[Any] = []
-    with suppress(RowError):  # the row will fail when it is read
+    try:
         for name in images:
             items += pictures_in(row.columns.get(name), root)
         if chat:
             items += [item for turn in parse_chat(row.columns[chat], root).turns for item in turn.items]
-    addresses = {item.address for item in items if isinstance(item, Picture) and item.address}
-    return sorted(address for address in addresses if scheme_of(address) == "file")
+    except RowError:
+        pass  # the row will fail when it is read
+    return sorted({i.address for i in items if isinstance(i, Picture) and i.address and scheme_of(i.address) == "file"})
 
 
 def _stamp(path: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline import schema, upkeep
@@ -40,6 +41,7 @@ class Ledger:
         self._failures = self._index("errors")
         self._lasting = Index() if retry_all else self._index("errors", lasting_only=True)
         self._changed = Index()
+        pa.default_memory_pool().release_unused()
 
     @property
     def empty(self) -> bool:

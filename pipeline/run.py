@@ -121,7 +121,7 @@ class _Run:
             progress.begin(self._job.checkpoint.name, self._manifest.config["model"]["base_url"], plan, self._log)
             if not self._output.parts("data") and not self._output.parts("errors"):
                 self._begin()
-            with closing(Sink(self._output, config.output, run_id, tally, breaker, plan.readers // 2)) as sink:
+            with closing(Sink(self._output, config.output, run_id, tally, breaker, plan)) as sink:
                 drain(graph.build(self._job, work, plan, run_id, eager=not only_retries), sink, self._begin, tick)
             self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
             self._bottleneck = find_bottleneck(tally.readings, plan)

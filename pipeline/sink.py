@@ -12,12 +12,13 @@ from pipeline import schema
 from pipeline.block import Block
 from pipeline.breaker import Breaker, outcomes_of
 from pipeline.output import Output, OutputOptions
+from pipeline.resources import Plan
 from stages.lru import MIB
 from stages.meter import Readings
 
 COMMIT_SECONDS = 20
 _PART_BYTES = 64 * MIB
-_PART_BLOCKS = 2000
+_PART_ROWS = 4096  # a writer holds a part as Python objects, at several times its size
 _PAUSES = (0.5, 2, 5)  # seconds before a write is tried again
 
 
@@ -90,7 +91,7 @@ class Writer:
 
 class Sink:
     def __init__(
-        self, output: Output, options: OutputOptions, run_id: str, tally: Tally, breaker: Breaker, writers: int
+        self, output: Output, options: OutputOptions, run_id: str, tally: Tally, breaker: Breaker, plan: Plan
     ) -> None:
         import ray
 
@@ -100,7 +101,8 @@ class Sink:
         self._tally = tally
         # They ask for no CPU, because the actors and the readers may hold them all.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
-        self._writers = [actor.remote(output.address, output.claim, options) for _ in range(writers)]
+        self._writers = [actor.remote(output.address, output.claim, options) for _ in range(plan.readers // 2)]
+        self._part_blocks = _PART_ROWS // plan.block_rows
         self._parts = 0
         self._blocks: list[Any] = []
         self._bytes = 0
@@ -113,7 +115,7 @@ class Sink:
             self._due = time.monotonic() + COMMIT_SECONDS
         self._blocks.append(block)
         self._bytes += size
-        if self._bytes >= _PART_BYTES or len(self._blocks) >= _PART_BLOCKS:
+        if self._bytes >= _PART_BYTES or len(self._blocks) >= self._part_blocks:
             self._commit()
         self._counting.append(self._writer.count.remote(block))
 

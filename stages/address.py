@@ -17,7 +17,7 @@ _SECRET_NAME = re.compile(
 
 
 def scheme_of(address: str) -> str:
-    match = _SCHEME.match(address)
+    match = "://" in address and _SCHEME.match(address)
     return match[1].lower() if match else "file"
 
 
@@ -31,6 +31,8 @@ def without_query(address: str) -> str:
 
 def resolve(reference: str, root: str | None = None) -> str:
     """An absolute path or a URL. A relative reference starts from `root`, or else from the current folder."""
+    if root and root[0] == "/" and root[-1] != "/" and reference[:1] not in "/~" and "://" not in reference:
+        return os.path.normpath(f"{root}/{reference}")  # the usual case, which a second run meets for every row
     if reference[:7].lower() == "file://":
         return os.path.abspath(unquote(reference[7:].removeprefix("localhost")))
     if _SCHEME.match(reference):

@@ -36,14 +36,18 @@ class ColumnOptions(Options):
         return "id" if self.id is None else self.id or None
 
     def chat_column(self, columns: dict[str, Any]) -> str | None:
-        names = [self.messages] if self.messages else ["messages", "conversations"]
-        return next((name for name in names if columns.get(name) not in (None, "")), None)
+        for name in (self.messages,) if self.messages else ("messages", "conversations"):
+            if columns.get(name) not in (None, ""):
+                return name
+        return None
 
     def image_columns(self, names: Collection[str]) -> list[str]:
         if self.images is not None:
             return [self.images] if isinstance(self.images, str) else self.images
+        if plain := [name for name in ("images", "image") if name in names]:
+            return plain
         numbered = {name: int(match[1]) for name in names if (match := _NUMBERED_COLUMN.fullmatch(name))}
-        return [name for name in ("images", "image") if name in names] or sorted(numbered, key=numbered.__getitem__)
+        return sorted(numbered, key=numbered.__getitem__)
 
 
 class Compose:

@@ -56,6 +56,8 @@ def _folded(name: str) -> str:
 
 
 def _within(columns: dict[str, Any], levels: int) -> bool:
+    if {list, dict}.isdisjoint(map(type, columns.values())):
+        return True
     level: list[Any] = [columns]
     while level and levels:
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
