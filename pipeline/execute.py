@@ -28,6 +28,7 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
                         before_block()
                         sink.add(block, metadata.size_bytes)
             sink.poll()
+            _forget_blocks(dataset)
             tick()
     except BaseException:
         with suppress(Exception):  # the first error is the one to report
@@ -39,11 +40,23 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
     tick()
 
 
+def _executors(dataset: Any) -> list[Any]:
+    """Ray gives no handle on a dataset's executor."""
+    threads = [thread for thread in threading.enumerate() if hasattr(thread, "shutdown")]
+    return [thread for thread in threads if dataset._uuid in getattr(thread, "_dataset_id", "")]
+
+
+def _forget_blocks(dataset: Any) -> None:
+    """Ray keeps about 10 kB of statistics on every block, in the driver, for a summary that we never ask for."""
+    for executor in _executors(dataset):
+        for operator in getattr(executor, "_topology", None) or ():
+            del getattr(operator, "_output_blocks_stats", [])[1:]
+
+
 def _stop(dataset: Any) -> None:
-    """Ray gives no handle on a dataset's executor, which would work on, or start a new Ray once ours has ended."""
-    for thread in threading.enumerate():
-        if dataset._uuid in getattr(thread, "_dataset_id", "") and (shutdown := getattr(thread, "shutdown", None)):
-            shutdown(force=True)
+    """Or the executor would work on, or start a new Ray once ours has ended."""
+    for executor in _executors(dataset):
+        executor.shutdown(force=True)
 
 
 def _iterate(dataset: Any, arrivals: queue.Queue[Any]) -> None:

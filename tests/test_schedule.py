@@ -1,5 +1,6 @@
 """A job that is run again and again over an input that changes."""
 
+import gc
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from pipeline.block import Block
 from pipeline.ledger import Ledger
 from pipeline.output import Output
 from pipeline.result import RunFailedError
+from pipeline.sink import Sink
 from pipeline.survey import survey_input
 from stages.errors import UsageError
 from tests.chats import encoded, image, picture, turn
@@ -216,3 +218,15 @@ def test_a_file_with_more_rows_than_fit_a_small_ray_task_is_read(tmp_path):
     with ray.data.DataContext.current(graph._context()):
         first = ray.data.read_datasource(source, override_num_blocks=1).take_batch(1, batch_format="pyarrow")
     assert [record.id for record in Block.from_arrow(first).records] == ["0", "1", "2", "3"]
+
+
+def test_the_driver_keeps_no_statistics_on_each_block(tmp_path, monkeypatch):
+    def alive():
+        gc.collect()
+        return sum(type(item).__name__ == "BlockStats" for item in gc.get_objects())
+
+    before, counts, finish = alive(), [], Sink.finish
+    monkeypatch.setattr(Sink, "finish", lambda self: counts.append(alive()) or finish(self))
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}"} for n in range(100)])
+    assert run_echo(tmp_path, path, resources={"block_rows": 1}).done == 100
+    assert counts[0] - before < 100  # Ray would have 400
