@@ -1,45 +1,77 @@
-"""The engine alone beside tuned transformers: Gemma 3 4B's shape, random weights, set reply lengths, no Ray."""
+"""The engine alone beside tuned transformers: real models' shapes, random weights, set reply lengths, no Ray."""
 
 import argparse
 import asyncio
+import copy
 import gc
 import random
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 
-from benchmarks.gemma_shape import gemma_4b
+from benchmarks.shapes import gemma_4b, qwen3_vl_4b
 from stages.engines.options import EngineOptions, GenerationOptions, ModelOptions
 from stages.engines.request import Request
-from stages.engines.transformers import tiles
 from stages.engines.transformers.engine import Engine
+from stages.engines.transformers.fallback import padded_inputs
 from stages.engines.transformers.loading import choose_dtype
 from stages.engines.transformers.preprocess import Preprocess
 from stages.meter import Meter
 from stages.record import Picture, Record
+from tests.chats import WORDS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def make_requests(config: Any, processor: Any, count: int) -> list[Request]:
+@dataclass(frozen=True)
+class Workload:
+    shape: Callable[[bool], tuple[Any, Any]]
+    marker: str  # stands for the image in the prompt
+    prompt: str
+    sides: tuple[int, int]  # the range of an image's width and height
+    words: tuple[int, ...]  # the lengths that a question may have
+    batches: tuple[int, ...]  # that the baseline tries
+
+
+WORKLOADS = {
+    "captions": Workload(
+        gemma_4b, "<start_of_image>", "<bos><start_of_turn>user\n{}{}<end_of_turn>\n", (48, 64), (3,), (128, 256, 512)
+    ),
+    "mixed": Workload(
+        qwen3_vl_4b,
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        "<|im_start|>user\n{}{}<|im_end|>\n",
+        (256, 1280),
+        (10, 10, 30, 100, 1000),
+        (64, 128, 256),
+    ),
+}
+
+
+class Timing(NamedTuple):
+    seconds: float
+    busy: float = 0  # the share of them in which a kernel ran, by nvidia-smi
+    start_up: float = 0
+
+
+def make_requests(work: Workload, config: Any, processor: Any, count: int) -> list[Request]:
     """One distinct image each, and reply lengths with a long tail: a median of 100 tokens, and at most 512."""
-    preprocess = Preprocess(
-        processor, config, processor.boi_token, ModelOptions(name="-"), GenerationOptions(), Meter()
-    )
-    rng, noise, requests = random.Random(0), np.random.default_rng(0), []
+    preprocess = Preprocess(processor, config, work.marker, ModelOptions(name="-"), GenerationOptions(), Meter())
+    lengths, rng, noise, requests = random.Random(0), random.Random(1), np.random.default_rng(0), []
     for number in map(str, range(count)):
-        image = Image.fromarray(noise.integers(0, 256, (48, 64, 3), dtype=np.uint8))
-        prompt = f"<bos><start_of_turn>user\n{processor.boi_token}describe this photo<end_of_turn>\n"
+        size = rng.randint(*work.sides), rng.randint(*work.sides)
+        image = Image.fromarray(noise.integers(0, 256, (48, 64, 3), dtype=np.uint8)).resize(size)
+        prompt = work.prompt.format(work.marker, " ".join(rng.choices(WORDS, k=rng.choice(work.words))))
         preprocess(record := Record(number, prompt=prompt, images=[Picture(sha256=number, pixels=image)]))
-        length = min(512, 1 + int(rng.lognormvariate(np.log(100), 0.8)))
+        length = min(512, 1 + int(lengths.lognormvariate(np.log(100), 0.8)))
         requests.append(
             replace(record.request, options=GenerationOptions(max_new_tokens=length, stop_on_repetition=False))
         )
@@ -47,18 +79,20 @@ def make_requests(config: Any, processor: Any, count: int) -> list[Request]:
 
 
 def build_model(config: Any) -> Any:
+    gc.collect()  # the last contender's
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
     with DEVICE:
-        model = transformers.AutoModelForImageTextToText.from_config(
-            config, dtype=choose_dtype("auto", DEVICE, "gemma3")
-        )
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.02)
+        dtype = choose_dtype("auto", DEVICE, config.model_type)
+        model = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(config), dtype=dtype)
+    for name, weight in model.named_parameters():
+        if name.endswith("mm_input_projection_weight"):  # Gemma's starts at zero
+            torch.nn.init.normal_(weight, std=0.02)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # with no stop token
     return model.eval()
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, float | None]:
-    """Seconds, and the share of them in which a kernel ran, by nvidia-smi."""
+def timed(work: Callable[[], Any]) -> Timing:
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--id=0", "--loop-ms=200"]
     watcher = subprocess.Popen(query, stdout=subprocess.PIPE, text=True) if DEVICE.type == "cuda" else None
     start = time.perf_counter()
@@ -68,70 +102,82 @@ def timed(work: Callable[[], Any]) -> tuple[float, float | None]:
     finally:
         if watcher:
             watcher.terminate()
-    return seconds, mean(map(int, watcher.communicate()[0].split())) / 100 if watcher else None
+    return Timing(seconds, mean(map(int, watcher.communicate()[0].split())) / 100 if watcher else 0)
 
 
-def run_engine(config: Any, tokenizer: Any, requests: list[Request]) -> tuple[float, float | None]:
-    engine = Engine(build_model(config), tokenizer, EngineOptions(), meter := Meter())
+def run_engine(config: Any, tokenizer: Any, requests: list[Request], options: EngineOptions) -> Timing:
+    model, start = build_model(config), time.perf_counter()
+    engine = Engine(model, tokenizer, options, meter := Meter())
+    start_up = time.perf_counter() - start
 
     async def answer_all() -> None:
         replies = await asyncio.gather(*map(engine.generate, requests))
         assert [len(reply.completion_token_ids) for reply in replies] == [r.options.max_new_tokens for r in requests]
 
     try:
-        return timed(lambda: asyncio.run(answer_all()))
+        return timed(lambda: asyncio.run(answer_all()))._replace(start_up=start_up)
     finally:
         engine.close()
-        print(meter.take())
+        readings = meter.take()
+        print({name: round(seconds, 2) for name, seconds in readings.seconds.items()}, dict(readings.counts))
+        print(*readings.notices, sep="\n", end="\n" if readings.notices else "")
 
 
-def run_baseline(config: Any, requests: list[Request], size: int) -> tuple[float, float | None]:
-    """The prompts are equally long, so nothing is padded. A batch runs until its longest reply ends."""
-    model = build_model(config)
+def run_baseline(config: Any, requests: list[Request], size: int) -> Timing:
+    """Rows are sorted by their prompts' length, so that little is padded. A batch runs until its longest reply ends."""
+    model, requests = build_model(config), sorted(requests, key=lambda request: len(request.token_ids))
 
     def answer_all() -> None:
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
-            rows = [tiles.model_inputs(request, DEVICE) for request in batch]
-            inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-            inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             longest = max(request.options.max_new_tokens for request in batch)
             with torch.inference_mode():
+                inputs = padded_inputs(batch, model, pad_token=0)
                 model.generate(**inputs, max_new_tokens=longest, do_sample=False, use_cache=True).cpu()
 
+    # cuDNN plans its attention anew for each length, which a growing cache changes at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         return timed(answer_all)
     except torch.OutOfMemoryError:
-        return float("inf"), None
+        return Timing(float("inf"))
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def compare(name: str, arguments: argparse.Namespace) -> list[str]:
+    work = WORKLOADS[name]
+    config, processor = work.shape(arguments.tiny)
+    requests = make_requests(work, config, processor, arguments.rows)
+    processor.tokenizer.eos_token = None
+    trials = {size: run_baseline(config, requests, size) for size in arguments.batches or work.batches}
+    print(name, "transformers, by batch size:", {size: round(trial.seconds, 1) for size, trial in trials.items()})
+    size = min(trials, key=lambda size: trials[size].seconds)
+    ours, theirs = [], [trials[size]]
+    for number in range(arguments.rounds):
+        theirs += [run_baseline(config, requests, size)] if number else []
+        ours.append(run_engine(config, processor.tokenizer, requests, EngineOptions()))
+    lines = []
+    for contender, runs in (("panscan", ours), (f"transformers, batch {size}", theirs)):
+        seconds = [run.seconds for run in runs]
+        lines.append(
+            f"| {name} | {contender} | {median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f}) "
+            f"| {median(seconds) / median(run.seconds for run in ours):.2f} "
+            f"| {median(run.busy for run in runs):.0%} | {max(run.start_up for run in runs):.0f} |"
+        )
+    return lines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batches", type=int, nargs="+", default=[64, 128, 256], help="that the baseline tries")
-    parser.add_argument("--tiny", action="store_true", help="a small model, to try the benchmark on a CPU")
+    parser.add_argument("--batches", type=int, nargs="+", help="that the baseline tries")
+    parser.add_argument("--tiny", action="store_true", help="small models, to try the benchmark on a CPU")
     arguments = parser.parse_args()
-    config, processor = gemma_4b(arguments.tiny)
-    requests = make_requests(config, processor, arguments.rows)
-    processor.tokenizer.eos_token = None
-
-    def fresh(run: Callable[..., tuple[float, float | None]], *more: Any) -> tuple[float, float | None]:
-        gc.collect()
-        torch.cuda.empty_cache()
-        return run(config, *more)
-
-    trials = {size: fresh(run_baseline, requests, size) for size in arguments.batches}
-    size = min(trials, key=lambda size: trials[size][0])
-    ours, theirs = [], [trials[size]]
-    for number in range(arguments.rounds):
-        theirs += [fresh(run_baseline, requests, size)] if number else []
-        ours.append(fresh(run_engine, processor.tokenizer, requests))
-    for name, runs in (("panscan", ours), (f"transformers, batch {size}", theirs)):
-        seconds = median(seconds for seconds, _ in runs)
-        busy = f", GPU busy {median(share for _, share in runs):.0%}" if DEVICE.type == "cuda" else ""
-        print(f"{name}: {seconds:.1f} s, {seconds / median(s for s, _ in ours):.2f} times panscan's{busy}")
+    lines = [line for name in arguments.work for line in compare(name, arguments)]
+    print("| Work | Runs on | Seconds: median (range) | Seconds ÷ panscan's | GPU busy | Start-up |", *lines, sep="\n")
 
 
 if __name__ == "__main__":

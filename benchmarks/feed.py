@@ -54,7 +54,7 @@ def bare_rate(model: str, paths: list[Path], cores: int, settings: dict[str, boo
 
 
 def main() -> None:
-    from benchmarks.gemma_shape import gemma_4b
+    from benchmarks.shapes import gemma_4b
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=4000)

@@ -137,11 +137,17 @@ def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE,
     return save(folder, getattr(tf, f"{family}ForConditionalGeneration"), config, processor, ["</s>"])
 
 
-def qwen(folder, family):
+def qwen_tokenizer():
+    """With the ids that the model's config names."""
     marks = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     marks |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *marks.values()]
     words = tokenizer(specials, adds_bos=False, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    return words, {f"{name}_token_id": words.convert_tokens_to_ids(token) for name, token in marks.items()}
+
+
+def qwen(folder, family):
+    words, ids = qwen_tokenizer()
     old = family == "Qwen2_5_VL"
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     text = TEXT | {"vocab_size": len(words), "rope_parameters": rope, "bos_token_id": None, "eos_token_id": None}
@@ -164,7 +170,6 @@ def qwen(folder, family):
         }
     else:
         vision |= {"window_size": 32, "fullatt_block_indexes": [1]} if old else {"deepstack_visual_indexes": [0, 1]}
-    ids = {f"{name}_token_id": words.convert_tokens_to_ids(token) for name, token in marks.items()}
     config = getattr(tf, f"{family}Config")(text_config=text, vision_config=vision, **ids)
     pixels = tf.Qwen2VLImageProcessor(patch_size=8, size={"shortest_edge": 32 * 32, "longest_edge": 128 * 128})
     videos = tf.Qwen2VLVideoProcessor() if old else tf.Qwen3VLVideoProcessor()

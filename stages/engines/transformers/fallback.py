@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from stages.engines.request import Request
 from stages.engines.transformers import tiles
 from stages.engines.transformers.advance import Advance
 from stages.engines.transformers.features import mismatch
@@ -83,7 +84,7 @@ class PaddedBatches:
             return torch.tensor([sequence.done.done() for sequence in batch], device=ids.device)
 
         self._model.generate(
-            **self._inputs(batch),
+            **padded_inputs([sequence.request for sequence in batch], self._model, self._pad_token),
             max_new_tokens=max(sequence.request.options.max_new_tokens for sequence in batch),
             do_sample=False,
             num_beams=1,
@@ -95,18 +96,20 @@ class PaddedBatches:
         )
         assert all(sequence.done.done() for sequence in batch), "`generate` stopped by a rule of its own"
 
-    def _inputs(self, batch: list[Sequence]) -> dict[str, Tensor]:
-        longest = max(sequence.prompt_length for sequence in batch)
-        rows = []
-        for sequence in batch:
-            row = tiles.model_inputs(sequence.request, self._model.device)
-            row["attention_mask"] = torch.ones_like(row["input_ids"])
-            for name in ("input_ids", "attention_mask", *sequence.request.token_inputs):
-                filler = self._pad_token if name == "input_ids" else 0
-                row[name] = pad(row[name], (longest - sequence.prompt_length, 0), value=filler)
-            rows.append(row)
-        inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-        return {name: v.to(self._model.dtype) if v.is_floating_point() else v for name, v in inputs.items()}
+
+def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[str, Tensor]:
+    """The rows as one batch, padded on the left."""
+    longest = max(len(request.token_ids) for request in requests)
+    rows = []
+    for request in requests:
+        row = tiles.model_inputs(request, model.device)
+        row["attention_mask"] = torch.ones_like(row["input_ids"])
+        for name in ("input_ids", "attention_mask", *request.token_inputs):
+            filler = pad_token if name == "input_ids" else 0
+            row[name] = pad(row[name], (longest - len(request.token_ids), 0), value=filler)
+        rows.append(row)
+    inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    return {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
 
 
 def _shapes(sequence: Sequence) -> Hashable:
