@@ -2,8 +2,8 @@
 #   docker build -f infra/Dockerfile -t panscan:0.1.0 .
 FROM python:3.11-slim-bookworm
 
-# KubeRay's health probes call wget.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's health probes call wget, and Triton needs a C compiler to launch the GPU's attention kernel.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/panscan
 COPY pyproject.toml constraints.txt README.md ./

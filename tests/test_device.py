@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import scaled_dot_product_attention
 
 from stages.engines.options import EngineOptions
-from stages.engines.transformers import cpu_kernels, graphs
-from stages.engines.transformers.attention import bands_for
+from stages.engines.transformers import continuous, cpu_kernels, eligibility, graphs
+from stages.engines.transformers.attention import Call, MaskRule, Segment, bands_for
 from stages.engines.transformers.budget import Budget
-from stages.engines.transformers.engine import Engine
 from stages.engines.transformers.fallback import PaddedBatches
 from stages.engines.transformers.features import Vision
 from stages.engines.transformers.loading import choose_dtype
@@ -21,6 +21,7 @@ from tests.chats import as_row, generated_chats, turn
 from tests.harness import Harness
 
 LIMITS = [9, 3, 14, 5, 12, 7]
+SMALL_CACHE = {"kv_cache_gb": 0.002}  # the stand-in for the kernel reads all of it
 
 
 def traced(step, inputs):
@@ -29,24 +30,106 @@ def traced(step, inputs):
     return lambda: graph(inputs)
 
 
-def capturing_with(monkeypatch, capture):
+def plain_store(layer, targets, key, value):
+    layer[:, targets] = torch.stack([key, value])
+
+
+def plain_attend(query, layer, edges, block_tokens, starts, ends, scale):
+    """What test_triton_kernels.py shows the kernel to do, which the interpreter does too slowly for a whole model."""
+    place = torch.arange(layer.shape[1], device=layer.device)
+    mask = (place >= starts[:, None]) & (place < ends[:, None])
+    query, (keys, values) = query.transpose(0, 1)[None], layer.nan_to_num().transpose(1, 2)[:, None]
+    return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Takes the GPU's branches. Returns the kernels' module."""
+    kernels = pytest.importorskip("stages.engines.transformers.triton_kernels")
+    monkeypatch.setattr(kernels, "store", plain_store)
+    monkeypatch.setattr(kernels, "attend", plain_attend)
     monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda _: False)
-    monkeypatch.setattr(graphs, "capture_for", lambda _: capture)
+    monkeypatch.setattr(eligibility, "has_fused_attention", lambda _: True)
+    monkeypatch.setattr(continuous, "pace_for", lambda _: continuous.GPU_PACE)
+    return kernels
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-vl"])
-def test_a_captured_decode_step_replays_to_the_tokens_of_generate(checkpoint, monkeypatch, family):
-    captures = []
-    capturing_with(monkeypatch, lambda *arguments: captures.append(1) or traced(*arguments))
-    readings = check_against_generate(checkpoint(family), generated_chats(4), [20, 6, 20, 20], {"kv_cache_gb": 0.01})
-    assert readings.notices == []
-    assert 1 < len(captures) < readings.counts["decode_steps"] / 2
+def test_steps_that_are_captured_at_the_start_and_run_ahead_give_the_tokens_of_generate(
+    checkpoint, like_a_gpu, monkeypatch, family
+):
+    events, decode = [], Runner.decode
+
+    def watched(self, sequences, width, chosen=None):
+        events.append("step" if chosen is None else "step ahead")
+        return decode(self, sequences, width, chosen)
+
+    monkeypatch.setattr(Runner, "decode", watched)
+    monkeypatch.setattr(graphs, "capture_for", lambda _: lambda *given: events.append("capture") or traced(*given))
+    resources = SMALL_CACHE | {"max_batch": 4}
+    assert (
+        check_against_generate(checkpoint(family), generated_chats(10), [20, *LIMITS, 20, 2, 1], resources).notices
+        == []
+    )
+    assert events.count("step ahead") > events.count("step")
+    assert events.count("capture") == 1
+    assert events.index("capture") < events.index("step ahead")
 
 
-def test_a_graph_that_differs_from_the_eager_step_is_dropped_with_a_warning(checkpoint, monkeypatch):
-    capturing_with(monkeypatch, lambda step, inputs: step(inputs) or (lambda: None))  # it replays nothing
-    readings = check_against_generate(checkpoint("gemma3"), generated_chats(6), LIMITS, {})
+def test_each_bucket_of_rows_has_a_graph_and_its_spare_rows_hold_the_filler():
+    seen = []
+    replayed = graphs.Graphs(
+        lambda state: seen.append(state[0].tolist()) or state.T * 2,
+        lambda step, inputs: lambda: step(inputs),
+        filler=torch.tensor([[-1]]),
+        logits=torch.zeros(40, 1),
+    )
+    for live, rows in ((40, 40), (33, 40), (32, 32), (17, 32), (16, 16), (1, 16)):
+        assert replayed(torch.arange(live)[None])[:, 0].tolist() == [2 * row for row in range(live)]
+        assert seen.pop() == [*range(live), *[-1] * (rows - live)]
+
+
+def test_a_graph_that_differs_from_the_eager_step_is_dropped_with_a_warning(checkpoint, like_a_gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "capture_for", lambda _: lambda step, inputs: step(inputs) or (lambda: None))
+    readings = check_against_generate(checkpoint("gemma3"), generated_chats(6), LIMITS, SMALL_CACHE)
     assert "without a CUDA graph" in readings.notices[0]
+
+
+@pytest.mark.parametrize("fault", ["differs", "no C compiler"])
+def test_a_kernel_that_is_wrong_or_cannot_be_built_is_dropped_with_a_warning(
+    checkpoint, like_a_gpu, monkeypatch, fault
+):
+    def attend(query, *_):
+        if fault == "differs":
+            return query
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(like_a_gpu, "attend", attend)
+    (notice,) = check_against_generate(checkpoint("gemma3"), generated_chats(6), LIMITS, SMALL_CACHE).notices
+    assert "without its Triton kernel" in notice
+    assert ("differ" if fault == "differs" else "C compiler") in notice
+
+
+def test_a_mask_with_gaps_goes_to_plain_attention(like_a_gpu):
+    from stages.engines.transformers.fused_attention import FusedPrefill
+
+    query, key, value = torch.randn(3, 1, 2, 6, 4, generator=torch.Generator().manual_seed(0))
+    rule = MaskRule(lambda _batch, _head, q, k: (k <= q) & ((q - k) % 2 == 0))
+    step = FusedPrefill(torch.zeros(1, 2, 8, 2, 4), [Segment(0, 6, 0, 0)], torch.arange(6))
+    expected = scaled_dot_product_attention(
+        query, key, value, rule.allows(0, 0, torch.arange(6)[:, None], torch.arange(6))
+    )
+    torch.testing.assert_close(step.attend(Call(0, query, key, value, rule, None, None)), expected.transpose(1, 2))
+
+
+def test_on_a_gpu_waiting_rows_are_gathered_for_a_prefill(checkpoint, like_a_gpu, monkeypatch):
+    sizes, prefill = [], Runner.prefill
+    monkeypatch.setattr(Runner, "prefill", lambda self, rows, width: sizes.append(rows) or prefill(self, rows, width))
+    chats, limits = [[turn("user", str(n))] for n in range(48)], [10 + n % 24 for n in range(48)]
+    readings = check_against_generate(checkpoint("gemma3"), chats, limits, SMALL_CACHE | {"max_batch": 24})
+    refills = [len(rows) for rows in sizes if rows[0].request.id and int(rows[0].request.id) >= 24]
+    assert min(refills[:-1]) >= 3
+    assert readings.counts["steps_at_max_batch"] > 0
 
 
 def running_out(monkeypatch, owner, name, when):
@@ -54,16 +137,20 @@ def running_out(monkeypatch, owner, name, when):
 
     def limited(self, sequences, *rest):
         result = real(self, sequences, *rest) if owner is Runner else None  # the cache is already written to
-        if when(sequences):
+        if when(sequences, *rest):
             raise torch.OutOfMemoryError
         return result if owner is Runner else real(self, sequences, *rest)
 
     monkeypatch.setattr(owner, name, limited)
 
 
-@pytest.mark.parametrize("step", ["prefill", "decode"])
+@pytest.mark.parametrize("step", ["prefill", "decode", "decode ahead"])
 def test_running_out_of_memory_shrinks_the_batch_and_loses_no_row(checkpoint, monkeypatch, step):
-    running_out(monkeypatch, Runner, step, lambda sequences: len(sequences) > 1)
+    if step == "decode ahead":
+        monkeypatch.setattr(continuous, "pace_for", lambda _: continuous.GPU_PACE)
+    running_out(
+        monkeypatch, Runner, step.split()[0], lambda rows, *rest: len(rows) > 1 and ("ahead" not in step or rest[1:])
+    )
     readings = check_against_generate(checkpoint("gemma3"), generated_chats(6), LIMITS, {})
     assert readings.counts["out_of_memory"]
 
@@ -76,7 +163,7 @@ def test_the_fallback_also_shrinks_its_batch(checkpoint, monkeypatch):
 
 
 def test_a_row_that_does_not_fit_by_itself_fails_alone(checkpoint, monkeypatch):
-    running_out(monkeypatch, Runner, "prefill", lambda sequences: any(s.request.id == "big" for s in sequences))
+    running_out(monkeypatch, Runner, "prefill", lambda sequences, _: any(s.request.id == "big" for s in sequences))
     harness = Harness(checkpoint("gemma3"), generation={"max_new_tokens": 4})
     records = harness.answer([harness.record(as_row([turn("user", name)]), name) for name in ("a", "big", "c")])
     assert [record.failure and record.failure.kind for record in records] == [None, "out_of_memory", None]
@@ -127,14 +214,3 @@ def test_tiles_that_are_encoded_side_by_side_reach_their_own_rows(checkpoint, mo
 
 def test_short_rows_are_not_padded_to_a_long_one():
     assert bands_for([10, 12, 900, 905, 11], slack=50) == [(0, 2, 12), (2, 4, 905), (4, 5, 11)]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava", "qwen3-vl"])
-def test_on_a_gpu_float32_with_cuda_graphs_gives_the_tokens_of_generate(checkpoint, monkeypatch, family):
-    load = Engine.load
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(
-        Engine, "load", lambda *a: load(a[0], a[1].model_copy(update={"dtype": "float32"}), a[2], True, a[4])
-    )
-    assert check_against_generate(checkpoint(family), generated_chats(6), LIMITS, {"kv_cache_gb": 1}).notices == []

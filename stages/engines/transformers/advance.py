@@ -1,14 +1,24 @@
 """Gives sequences their next token, and answers those that it ends. Both paths share it."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.constraint import Constraint
 from stages.engines.transformers.sampling import NOT_FINITE, Sampler
 from stages.engines.transformers.sequence import Sequence
-from stages.engines.transformers.tiles import to_device
+from stages.engines.transformers.transfer import to_device, to_host
 from stages.errors import RowError
+
+
+class Choice(NamedTuple):
+    tokens: Tensor  # on the device, ready to be fed to the model
+    read_tokens: Callable[[], list[int]]
+    read_logprobs: Callable[[], list[float]]
 
 
 class Advance:
@@ -19,12 +29,27 @@ class Advance:
 
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sequence]:
         """Returns the sequences that ended."""
+        return self.take(self.choose(logits, sequences), sequences)
+
+    def choose(self, logits: Tensor, sequences: list[Sequence]) -> Choice:
+        """Queues the sampling on the device, and waits for nothing."""
         logits = self._constraint(logits, sequences)
-        tokens = [
-            sequence.forced[len(sequence.tokens)] if sequence.forced and token != NOT_FINITE else token
-            for sequence, token in zip(sequences, self._sampler(logits, sequences), strict=True)
-        ]
-        for sequence, token, logprob in zip(sequences, tokens, _logprobs(logits, tokens, sequences), strict=True):
+        tokens = self._sampler(logits, sequences)
+        if any(sequence.forced for sequence in sequences):
+            forced = to_device(
+                np.array([s.forced[len(s.tokens)] if s.forced else -1 for s in sequences]), tokens.device
+            )
+            tokens = torch.where((forced >= 0) & (tokens != NOT_FINITE), forced, tokens)
+        valid = tokens.clamp(min=0)
+        if any(sequence.request.options.logprobs for sequence in sequences):
+            return Choice(
+                valid, to_host(tokens), to_host(logits.float().log_softmax(-1).gather(1, valid[:, None])[:, 0])
+            )
+        return Choice(valid, to_host(tokens), lambda: [0] * len(sequences))
+
+    def take(self, choice: Choice, sequences: list[Sequence]) -> list[Sequence]:
+        """Waits for the tokens, and appends them. Returns the sequences that ended."""
+        for sequence, token, logprob in zip(sequences, choice.read_tokens(), choice.read_logprobs(), strict=True):
             try:
                 self._extend(sequence, token, logprob)
             except RowError as error:
@@ -46,10 +71,3 @@ class Advance:
                 sequence.done.set_result((sequence.tokens, "stop", sequence.logprob))
         elif reason := self._stopping.reason(sequence.request, sequence.tokens):
             sequence.done.set_result((sequence.tokens, reason, sequence.logprob))
-
-
-def _logprobs(logits: Tensor, tokens: list[int], sequences: list[Sequence]) -> list[float]:
-    if not any(sequence.request.options.logprobs for sequence in sequences):
-        return [0] * len(tokens)
-    chosen = to_device(np.array(tokens).clip(min=0)[:, None], logits.device)
-    return logits.float().log_softmax(-1).gather(1, chosen)[:, 0].tolist()

@@ -10,7 +10,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 from torch import Tensor
 
 from stages.engines.transformers.sequence import Sequence
-from stages.engines.transformers.tiles import to_device
+from stages.engines.transformers.transfer import to_device
 from stages.errors import UsageError, first_line
 
 _BITS = 1 << np.arange(8, dtype=np.uint8)

@@ -1,20 +1,38 @@
 """The fast path: rows join and leave the running batch at any step."""
 
 from time import monotonic
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from stages.engines.transformers.advance import Advance
+from stages.engines.transformers.advance import Advance, Choice
 from stages.engines.transformers.prefix_cache import PrefixCache
 from stages.engines.transformers.runner import Runner
 from stages.engines.transformers.scheduler import Scheduler
 from stages.engines.transformers.sequence import Sequence, out_of_memory
+from stages.engines.transformers.transfer import to_device
 from stages.errors import RowError
 from stages.meter import Meter
 
 # Filling every slot first gives the largest decode batches, but on a CPU it can take minutes, in which no row ends.
 _LONGEST_PREFILL_SECONDS, _PAUSE_SECONDS = 30, 1
+
+
+class Pace(NamedTuple):
+    prefill_tokens: int
+    refill_share: float  # of the slots, that must be free before a prefill
+    looks_ahead: bool
+
+
+# A GPU ends a prefill of one row long before the host has launched it all, so there rows are gathered first.
+GPU_PACE = Pace(prefill_tokens=8192, refill_share=1 / 8, looks_ahead=True)
+CPU_PACE = Pace(prefill_tokens=1024, refill_share=0, looks_ahead=False)
+
+
+def pace_for(device: torch.device) -> Pace:
+    return GPU_PACE if device.type == "cuda" else CPU_PACE
 
 
 class ContinuousBatching:
@@ -23,9 +41,10 @@ class ContinuousBatching:
         self._advance = advance
         self._meter = meter
         self._prefixes = PrefixCache(runner.cache, runner.budget.prefixes)
-        prefill_tokens = 8192 if runner.device.type == "cuda" else 1024
+        self._pace = pace_for(runner.device)
         known = self._prefixes.known if runner.budget.prefixes else None
-        self._scheduler = Scheduler(runner.capacity, max_batch, prefill_tokens, known)
+        self._scheduler = Scheduler(runner.capacity, max_batch, self._pace.prefill_tokens, known)
+        self._ahead: Tensor | None = None  # the running rows' next logits, if that step is already queued
         self._prefill_seconds = 0.0  # since the last decode step
         self._pause_ends = 0.0
 
@@ -47,7 +66,8 @@ class ContinuousBatching:
         """Fills free slots if rows are waiting, and otherwise gives each running row one token."""
         start = monotonic()
         paused = start < self._pause_ends and bool(self._scheduler.running)
-        admitted = [] if paused else self._scheduler.admit()
+        refill = not paused and self._has_room()
+        admitted = self._scheduler.admit() if refill and self._ahead is None else []
         self._runner.move(self._scheduler.take_moves())
         try:
             if admitted:
@@ -57,12 +77,22 @@ class ContinuousBatching:
                     self._pause_ends = monotonic() + _PAUSE_SECONDS
             else:
                 self._prefill_seconds = 0
-                self._decode(paused)
+                self._decode(look_ahead=self._pace.looks_ahead and not refill)
         except torch.OutOfMemoryError:
             pass  # dealt with below, once the traceback has let go of the step's tensors
         else:
             return
         self._shrink(admitted)
+
+    def _has_room(self) -> bool:
+        """Whether rows wait, and enough slots are free for them. If too few are, it counts the cause."""
+        scheduler = self._scheduler
+        if not scheduler.waiting:
+            return False
+        if (slots := scheduler.slots()) - len(scheduler.running) >= max(1, int(slots * self._pace.refill_share)):
+            return True
+        self._meter.count("steps_at_max_batch" if slots == scheduler.max_batch else "steps_with_full_kv_cache")
+        return False
 
     def _prefill(self, sequences: list[Sequence]) -> None:
         width = self._scheduler.width
@@ -74,22 +104,30 @@ class ContinuousBatching:
         self._meter.count("tiles_reused", reused[1])
         for sequence in sequences:
             self._prefixes.keep(sequence, width)
-        self._take(logits, sequences)
+        self._take(self._advance.choose(logits, sequences), sequences)
 
-    def _decode(self, paused: bool) -> None:
-        running = self._scheduler.running
+    def _decode(self, look_ahead: bool) -> None:
+        """With `look_ahead`, the next step is queued before this one's tokens are read, so the device never waits.
+
+        A row that these tokens end has then been fed once too often, within its own slot.
+        """
+        running, width = self._scheduler.running, self._scheduler.width
         self._meter.count("decode_steps")
         self._meter.count("decoded_rows", len(running))
-        if self._scheduler.waiting and not paused:
-            full = len(running) >= self._scheduler.max_batch
-            self._meter.count("steps_at_max_batch" if full else "steps_with_full_kv_cache")
         with self._meter.time("generate.decode"):
-            self._take(self._runner.decode(running, self._scheduler.width), running)
+            logits, self._ahead = self._ahead, None
+            choice = self._advance.choose(self._runner.decode(running, width) if logits is None else logits, running)
+            ahead = self._runner.decode(running, width, choice.tokens) if look_ahead else None
+            rows = {sequence: row for row, sequence in enumerate(running)}
+            self._take(choice, running, look_ahead)
+            if ahead is not None and running:
+                order = [rows[sequence] for sequence in running]  # the last rows have moved into the freed slots
+                self._ahead = ahead if len(order) == len(rows) else ahead[to_device(np.array(order), ahead.device)]
 
-    def _take(self, logits: Tensor, sequences: list[Sequence]) -> None:
-        ended = self._advance(logits, sequences)
+    def _take(self, choice: Choice, sequences: list[Sequence], ahead: bool = False) -> None:
+        ended = self._advance.take(choice, sequences)
         for sequence in sequences:
-            sequence.keep_step()
+            sequence.keep_step(ahead)
         for sequence in ended:
             if sequence.done.exception():
                 self._runner.wipe(sequence, self._scheduler.width)

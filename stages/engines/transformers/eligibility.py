@@ -1,10 +1,13 @@
 """Finds out whether the fast path can serve a model."""
 
 import inspect
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from stages.engines.options import EngineOptions, GenerationOptions
 from stages.engines.request import Request
@@ -13,7 +16,6 @@ from stages.engines.transformers.attention import UnsupportedError
 from stages.engines.transformers.budget import Budget
 from stages.engines.transformers.runner import Runner
 from stages.engines.transformers.sequence import Sequence
-from stages.engines.transformers.tiles import to_device
 from stages.errors import first_line
 from stages.meter import Meter
 
@@ -51,31 +53,42 @@ def fast_runner(model: Any, options: EngineOptions, meter: Meter) -> Runner:
     except (UnsupportedError, AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
         model.set_attn_implementation({"text_config": before})
         raise UnsupportedError(first_line(error)) from error
-    if options.cuda_graphs and (capture := graphs.capture_for(runner.device)):
-        rows = options.batch_limit(gpu=runner.device.type == "cuda")
-        runner.graphs = _checked_graphs(runner, capture, ids, expected.new_empty(rows, len(expected)), meter)
+    if has_fused_attention(runner.device) and runner.capacity >= len(ids):
+
+        def check() -> None:
+            if not close(_in_steps(runner, ids, extras), expected):
+                raise RuntimeError("its logits differ from the model's own")
+
+        _speed_up(runner, options, expected, check, meter)
     return runner
 
 
-def _checked_graphs(
-    runner: Runner, capture: graphs.Capture, ids: list[int], logits: torch.Tensor, meter: Meter
-) -> graphs.Graphs | None:
-    """Captures the step at a prompt's first token, and compares its replay at each later one with the eager step."""
-    replayed = graphs.Graphs(runner.step, capture, runner.capacity, logits)
+def has_fused_attention(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _speed_up(runner: Runner, options: EngineOptions, logits: Tensor, check: Callable[[], None], meter: Meter) -> None:
+    """Turns on the fused kernel and then the graphs, each only if it builds and passes the check."""
     try:
-        for index, token in enumerate(ids):
-            state = np.array([[token], [index], *[[index]] * runner.position_axes])
-            from_graph = replayed(state, len(ids)).clone()
-            eager = runner.step(to_device(state, runner.device), len(ids), [attention.Band(0, 1, index + 1)])
-            if not close(from_graph, eager):
-                raise RuntimeError("its logits differ from the eager step's")
-    except RuntimeError as error:
-        meter.notice(f"The decode step runs without a CUDA graph, and so more slowly: {first_line(error)}.")
-        return None
-    return replayed
+        runner.fused = import_module("stages.engines.transformers.fused_attention")
+        check()
+    except Exception as error:  # Triton, its compilers and the system's C compiler each have errors of their own
+        runner.fused = None
+        meter.notice(
+            f"Attention runs without its Triton kernel or CUDA graphs, and so far more slowly: {first_line(error)}"
+        )
+        return
+    if options.cuda_graphs and (capture := graphs.capture_for(runner.device)):
+        try:
+            buffer = logits.new_empty(options.batch_limit(gpu=True), len(logits))
+            runner.graphs = graphs.Graphs(runner.fused_step, capture, runner.filler_state(), buffer)
+            check()
+        except RuntimeError as error:
+            runner.graphs = None
+            meter.notice(f"The decode step runs without a CUDA graph, and so more slowly: {first_line(error)}.")
 
 
-def close(logits: torch.Tensor, expected: torch.Tensor) -> bool:
+def close(logits: Tensor, expected: Tensor) -> bool:
     """Whether two ways to the same logits differ by rounding alone."""
     tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
     return bool((logits.float() - expected.float()).norm() <= tolerance * expected.float().norm())
@@ -97,7 +110,7 @@ def _check_config(model: Any) -> None:
         raise UnsupportedError(f"its generation config sets {', '.join(settings)}")
 
 
-def _in_steps(runner: Runner, ids: list[int], extras: dict[str, Any]) -> torch.Tensor:
+def _in_steps(runner: Runner, ids: list[int], extras: dict[str, Any]) -> Tensor:
     """The last logits, by way of a prefill, a prefill on top of that, and a decode step."""
     sequence = Sequence(Request("", ids, GenerationOptions()), slot=0)
     for end in (len(ids) // 2, len(ids) - 1):

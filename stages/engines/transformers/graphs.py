@@ -1,52 +1,43 @@
 """Replays the decode step as a CUDA graph, which spares the host hundreds of kernel launches for each token."""
 
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from stages.engines.request import Array
-from stages.engines.transformers.attention import Band
 from stages.engines.transformers.scheduler import bucket
-from stages.engines.transformers.tiles import to_device
-from stages.lru import Lru
 
-Step = Callable[[Tensor, int, list[Band]], Tensor]
 # Records what a function does to its tensor, and returns a function that does it again.
 Capture = Callable[[Callable[[Tensor], None], Tensor], Callable[[], None]]
 
-_MOST_GRAPHS = 256
-_LENGTH_STEP = 128
+_FEWEST_ROWS = 16  # fewer take as long, since the time goes into reading the weights
 
 
 class Graphs:
-    """One graph for each bucket of rows and of length. Spare rows are fed a token that lands in a free slot."""
+    """One graph for each bucket of rows, all captured at the start."""
 
-    def __init__(self, step: Step, capture: Capture, capacity: int, logits: Tensor) -> None:
-        self._step = step
-        self._capture = capture
-        self._capacity = capacity
+    def __init__(self, step: Callable[[Tensor], Tensor], capture: Capture, filler: Tensor, logits: Tensor) -> None:
+        """`step` maps a column of state for each row to logits. `filler` is the column for the rows that are spare."""
+        self._filler = filler
         self._logits = logits  # [most rows, vocabulary]: all graphs write here, so none holds an output of its own
-        self._graphs: Lru[tuple[int, int, int], tuple[Tensor, Callable[[], None]]] = Lru(_MOST_GRAPHS)
+        self._sizes = sorted({min(bucket(rows + 1, _FEWEST_ROWS), len(logits)) for rows in range(len(logits))})
+        self._graphs: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+        for rows in reversed(self._sizes):  # the smaller ones then fit into the memory of the first
+            state = filler.repeat(1, rows)
+            self._graphs[rows] = state, capture(partial(self._run, step), state)
 
-    def __call__(self, state: Array, width: int) -> Tensor:
-        """`state` is as for `Runner.step`. The result holds until the next call."""
+    def __call__(self, state: Tensor) -> Tensor:
+        """The result holds until the next call."""
         live = state.shape[1]
-        rows = min(bucket(live), self._capacity // width, len(self._logits))
-        length = min(bucket(int(state[1].max()) + 1, _LENGTH_STEP), width)
-        padded = to_device(np.pad(state, ((0, 0), (0, rows - live))), self._logits.device)
-        if (graph := self._graphs.get((rows, width, length))) is None:
-
-            def step(inputs: Tensor) -> None:
-                self._logits[:rows] = self._step(inputs, width, [Band(0, rows, length)])
-
-            graph = (fixed := padded.clone()), self._capture(step, fixed)
-            self._graphs.put((rows, width, length), graph, 1)
-        inputs, replay = graph
-        inputs.copy_(padded)
+        inputs, replay = self._graphs[self._sizes[bisect_left(self._sizes, live)]]
+        inputs[:, :live], inputs[:, live:] = state, self._filler
         replay()
         return self._logits[:live]
+
+    def _run(self, step: Callable[[Tensor], Tensor], state: Tensor) -> None:
+        self._logits[: state.shape[1]] = step(state)
 
 
 def capture_for(device: torch.device) -> Capture | None:
@@ -56,7 +47,7 @@ def capture_for(device: torch.device) -> Capture | None:
     stream = torch.cuda.Stream()
 
     def capture(step: Callable[[Tensor], None], inputs: Tensor) -> Callable[[], None]:
-        # One run first, for libraries to set up. It stores the same keys and values as the replay will.
+        # One run first, for libraries to set up.
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step(inputs)

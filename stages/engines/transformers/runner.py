@@ -3,6 +3,7 @@
 import inspect
 import math
 from itertools import accumulate
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from stages.engines.request import Tile
 from stages.engines.transformers import attention
-from stages.engines.transformers.attention import Band, Segment, UnsupportedError, bands_for
+from stages.engines.transformers.attention import Segment, UnsupportedError, bands_for
 from stages.engines.transformers.budget import Budget
 from stages.engines.transformers.features import Vision
 from stages.engines.transformers.graphs import Graphs
 from stages.engines.transformers.scheduler import Move
 from stages.engines.transformers.sequence import Sequence
-from stages.engines.transformers.tiles import to_device
+from stages.engines.transformers.transfer import to_device
 from stages.errors import UsageError
 from stages.lru import GIB
 from stages.meter import Meter
@@ -28,6 +29,7 @@ _BYTES_WORTH_A_CALL = 2**18  # of padding in one layer: reading so much takes as
 class Runner:
     def __init__(self, model: Any, budget: Budget, meter: Meter) -> None:
         self.budget = budget
+        self.fused: ModuleType | None = None  # `fused_attention`, once it has passed its check
         self.graphs: Graphs | None = None
         self._meter = meter
         self.model = model
@@ -39,11 +41,7 @@ class Runner:
 
     @property
     def capacity(self) -> int:
-        return self.cache.shape[2]
-
-    @property
-    def position_axes(self) -> int:
-        return math.prod(self._axes)
+        return self.cache.shape[2] - 1  # the last place takes what a graph's spare rows store
 
     def move(self, moves: list[Move]) -> None:
         for source, target, length in moves:
@@ -75,25 +73,39 @@ class Runner:
             with self._meter.time("generate.vision"):
                 inputs["mm_encoder_outputs"] = self.vision.encoder_outputs(wanted, sequences[0].request)
         targets = self._pack([np.arange(s.base + s.past, s.base + s.past + s.length) for s in segments])[0]
-        logits = self._forward(attention.Prefill(self.cache, segments, targets), **inputs)[0]
+        step = (self.fused.FusedPrefill if self.fused else attention.Prefill)(self.cache, segments, targets)
+        logits = self._forward(step, **inputs)[0]
         for sequence, position in zip(sequences, positions, strict=True):
             sequence.first_position = tuple((position[..., -1] + 1).flatten().tolist())
         return logits
 
-    def decode(self, sequences: list[Sequence], width: int) -> Tensor:
-        """Feeds the sequences, which fill the first slots, their latest tokens. Returns [sequences, vocabulary]."""
-        rows = [(s.tokens[-1], s.stored, *(axis + len(s.tokens) - 1 for axis in s.first_position)) for s in sequences]
-        state = np.array(rows).T.copy()
-        if self.graphs:
-            return self.graphs(state, width)
+    def decode(self, sequences: list[Sequence], width: int, chosen: Tensor | None = None) -> Tensor:
+        """Feeds the sequences, which fill the first slots, their latest tokens. Returns [sequences, vocabulary].
+
+        `chosen` holds newer tokens, that the host has yet to read.
+        """
+        columns = [(s.tokens[-1], s.slot * width, len(s.tokens), s.prompt_length, *s.first_position) for s in sequences]
+        tokens, bases, counts, *firsts = np.array(columns).T
+        stored, *positions = (first + counts - (chosen is None) for first in firsts)
+        state = to_device(np.stack([tokens, bases, stored, *positions]), self.device)
+        if chosen is not None:
+            state[0] = chosen
+        if self.fused:
+            return (self.graphs or self.fused_step)(state)
         # On a GPU a call costs more than any padding.
         slack = math.inf if self.device.type == "cuda" else _BYTES_WORTH_A_CALL / self.cache[0, :, 0].nbytes
-        return self.step(to_device(state, self.device), width, bands_for([s.stored + 1 for s in sequences], slack))
+        step = attention.Decode(self.cache, width, state[2], bands_for((stored + 1).tolist(), slack))
+        return self._forward(step, input_ids=state[0, :, None], position_ids=state[3:].view(*self._axes, -1, 1))[:, 0]
 
-    def step(self, state: Tensor, width: int, bands: list[Band]) -> Tensor:
-        """One decode step. `state` is [2 + position axes, rows]: tokens, stored lengths, positions."""
-        step = attention.Decode(self.cache, width, state[1], bands)
-        return self._forward(step, input_ids=state[0, :, None], position_ids=state[2:].view(*self._axes, -1, 1))[:, 0]
+    def fused_step(self, state: Tensor) -> Tensor:
+        """`state` is [3 + position axes, rows]: tokens, where the slots start, stored lengths, positions."""
+        assert self.fused
+        step = self.fused.FusedDecode(self.cache, state[1], state[1] + state[2])
+        return self._forward(step, input_ids=state[0, None], position_ids=state[3:].view(*self._axes, 1, -1))[0]
+
+    def filler_state(self) -> Tensor:
+        """One column of state for `fused_step`, which touches no slot."""
+        return to_device(np.array([[0, self.capacity, 0, *[0] * math.prod(self._axes)]]).T.copy(), self.device)
 
     def positions(self, token_ids: list[int], token_inputs: dict[str, Any], tiles: list[Tile]) -> Any:
         """A prompt's positions as `generate` would find them: [1, tokens], or [axes, 1, tokens]."""
@@ -121,7 +133,7 @@ class Runner:
             raise UnsupportedError("its layers do not all keep keys and values of one shape")
         ((heads, dim),) = survey.shapes
         dtype = self.model.dtype
-        shape = layers, 2, max(1, int(self.budget.kv_cache) // (layers * 2 * heads * dim * dtype.itemsize)), heads, dim
+        shape = layers, 2, 1 + int(self.budget.kv_cache) // (layers * 2 * heads * dim * dtype.itemsize), heads, dim
         try:
             if self.device.type == "cuda":
                 return torch.zeros(shape, dtype=dtype, device=self.device)

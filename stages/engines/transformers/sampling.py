@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from stages.engines.transformers.sequence import Sequence
-from stages.engines.transformers.tiles import to_device
+from stages.engines.transformers.transfer import to_device
 
 NOT_FINITE = -1  # in place of a token, for a row whose logits overflowed
 
@@ -18,8 +18,8 @@ class Sampler:
     def __init__(self, default_penalty: float | None) -> None:
         self._default_penalty = default_penalty or 1.0
 
-    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-        """`logits` is [sequences, vocabulary]. The host waits for the device once."""
+    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        """`logits` is [sequences, vocabulary]. The tokens stay on the device, and the host does not wait for them."""
         groups: defaultdict[tuple[float, float, int, float], list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
             options = sequence.request.options
@@ -32,15 +32,18 @@ class Sampler:
                 members = [sequences[row] for row in rows]
                 scores = _penalised(logits[index].float(), members, penalty)
                 tokens[index] = _draw(scores, members, temperature, top_k, top_p) if temperature else scores.argmax(-1)
-        return torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
+        return torch.where(best.isfinite(), tokens, NOT_FINITE)
 
 
 def _penalised(scores: Tensor, sequences: list[Sequence], penalty: float) -> Tensor:
     if penalty == 1:
         return scores
-    seen = [sequence.request.token_ids + sequence.tokens for sequence in sequences]
-    longest = max(map(len, seen))
-    padded = np.array([ids + ids[:1] * (longest - len(ids)) for ids in seen])  # a repeat is penalised once
+    longest = max(len(sequence.prompt_vocabulary) + len(sequence.tokens) for sequence in sequences)
+    padded = np.empty((len(sequences), longest), np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        prompt = sequence.prompt_vocabulary
+        row[: len(prompt)], row[len(prompt) :] = prompt, prompt[0]  # a repeat is penalised once
+        row[len(prompt) : len(prompt) + len(sequence.tokens)] = sequence.tokens
     return RepetitionPenaltyLogitsProcessor(float(penalty))(to_device(padded, scores.device), scores)
 
 

@@ -46,6 +46,10 @@ class Scheduler:
         assert sequence.full_length <= self.capacity
         self.waiting.append(sequence)
 
+    def slots(self) -> int:
+        """How many sequences could run once the next waiting one has joined."""
+        return min(self.max_batch, self.capacity // self._width_with(self.waiting[0]))
+
     def admit(self) -> list[Sequence]:
         """Gives slots to waiting sequences, in order of arrival, for as many as one prefill takes."""
         admitted: list[Sequence] = []
@@ -93,8 +97,7 @@ class Scheduler:
         count = len(self.running) + 1
         if newcomer.full_length <= self.width and count * self.width <= self.capacity:
             return True
-        longest = max(sequence.full_length for sequence in (*self.running, newcomer))
-        width = min(bucket(longest, smallest=16), self.capacity)
+        width = self._width_with(newcomer)
         if count * width > self.capacity:
             return False
         # In this order, no slot is written before it has been read.
@@ -102,6 +105,10 @@ class Scheduler:
             self._move(sequence, sequence.slot, width)
         self.width = width
         return True
+
+    def _width_with(self, newcomer: Sequence) -> int:
+        longest = max(sequence.full_length for sequence in (*self.running, newcomer))
+        return min(bucket(longest, smallest=16), self.capacity)
 
     def _move(self, sequence: Sequence, slot: int, width: int) -> None:
         source, target = sequence.slot * self.width, slot * width

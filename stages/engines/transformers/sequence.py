@@ -2,9 +2,12 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from stages.engines.request import Request
+import numpy as np
+
+from stages.engines.request import Array, Request
 from stages.errors import RowError
 from stages.record import FinishReason
 
@@ -34,9 +37,14 @@ class Sequence:
         """The most that it can need of the cache."""
         return self.prompt_length + self.request.options.max_new_tokens
 
-    def keep_step(self) -> None:
-        """Counts all but the latest token as stored. Until this is called, a step that failed can be run again."""
-        self.stored = self.prompt_length + len(self.tokens) - 1
+    @cached_property
+    def prompt_vocabulary(self) -> Array:
+        """Each token of the prompt, once."""
+        return np.unique(self.request.token_ids)
+
+    def keep_step(self, ahead: bool = False) -> None:
+        """Counts all but the latest token as stored, and that one too if its step was started `ahead`."""
+        self.stored = self.prompt_length + len(self.tokens) - (not ahead)
 
     def restart(self) -> None:
         self.tokens, self.slot, self.stored, self.stored_tiles = [], -1, 0, 0

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stages.engines.request import Array, Layout, Request, Tile
+from stages.engines.request import Layout, Request, Tile
+from stages.engines.transformers.transfer import to_device
 
 # Outputs that only serve the processor, to write an image's placeholder text.
 _BOOKKEEPING = {"num_crops", "num_patches", "rows", "cols"}
@@ -60,9 +61,3 @@ def model_inputs(request: Request, device: torch.device) -> dict[str, torch.Tens
     arrays = {name: values[None] for name, values in per_token.items()} | request.opaque_inputs
     images = join(request.tiles, request, device) if request.tiles else {}
     return {name: torch.tensor(values, device=device) for name, values in arrays.items()} | images
-
-
-def to_device(values: Array, device: torch.device) -> torch.Tensor:
-    """A copy from pinned memory, for which the host does not wait."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
