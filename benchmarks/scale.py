@@ -25,6 +25,8 @@ from pipeline.survey import survey_input
 from stages.engines.checkpoint import Checkpoint
 from stages.record import Reply
 
+RUN_ID = "20250101T000000-000000"
+
 
 def job(folder: Path, name: str, rows: int) -> Config:
     with (folder / f"{name}.jsonl").open("w") as file:
@@ -71,8 +73,8 @@ def pretend_done(config: Config) -> None:
         for row_id, row in read_shard(work.shard, config)
     )
     for number in range(0, len(work.keys), 100_000):
-        output.write_part("data", f"part-{number}", islice(rows, 100_000), schema.DATA)
-    Manifest.start("earlier", config, Checkpoint(config.model.name)).save(output)
+        output.write_part("data", f"part-{RUN_ID}-{number}", islice(rows, 100_000), schema.DATA)
+    Manifest.start(RUN_ID, config, Checkpoint(config.model.name)).save(output)
 
 
 def own_process() -> ProcessPoolExecutor:

@@ -12,6 +12,7 @@ from pipeline.config_file import load_config, load_evaluation
 from pipeline.evaluation.compare import print_comparison
 from pipeline.evaluation.score import print_scores
 from pipeline.evaluation.score import score as score_output
+from pipeline.evaluation.scores import last_settings
 from pipeline.export import formats
 from pipeline.export.destination import Destination
 from pipeline.manifest import Manifest
@@ -37,7 +38,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file, then overrides such as input.limit=10."),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the results in the output folder.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the folder's results, once there is a new one.")]
 OutputPath = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output.path.")]
 
 
@@ -48,14 +49,21 @@ def run(
 ) -> None:
     """Run a job, or what is missing of it."""
     config = load_config(settings or [])
+    output = Output(config.output.path)
+    before = _last_run(output) if overwrite else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as Ray's own handler does, once it has started
     try:
         result = run_job(config, overwrite=overwrite)
     except (KeyboardInterrupt, SystemExit) as stop:
-        again = "the same command without --overwrite" if overwrite else "the same command"
-        say(f"Interrupted. The committed rows are kept in {Output(config.output.path)}. To go on, run {again}.")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        again = " without --overwrite" if overwrite and _last_run(output) != before else ""
+        say(f"Interrupted. The committed rows are kept in {output}. To go on, run the same command{again}.")
         raise typer.Exit(130 if isinstance(stop, KeyboardInterrupt) else 143) from None
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _last_run(output: Output) -> str | None:
+    return manifest.run_id if (manifest := Manifest.load(output)) else None
 
 
 @app.command()
@@ -98,7 +106,8 @@ def show(
 def score(output: OutputPath, settings: Settings = None) -> None:
     """Score finished rows, with no model."""
     folder = Output(output)
-    options = load_evaluation(settings or [], Manifest.require(folder).config)
+    stored = Manifest.require(folder).config
+    options = load_evaluation(settings or [], stored | {"evaluation": last_settings(folder) or stored["evaluation"]})
     print_scores(scores := score_output(folder, options))
     raise typer.Exit(1 if scores.missed else 0)
 
@@ -115,18 +124,18 @@ def report(
     other: Annotated[str | None, typer.Argument(metavar="[B]", help="A second run, to show beside it.")] = None,
 ) -> None:
     """Write a page of HTML about a run, or about two."""
-    put(str(write_report([Output(path) for path in (output, other) if path])))
+    put(write_report([Output(path) for path in (output, other) if path]))
 
 
 @app.command()
 def export(
     output: OutputPath,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to write.")],
-    kind: Annotated[formats.Format, typer.Option("--format")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+    kind: Annotated[formats.Format | None, typer.Option("--format", help="By default, from DEST's ending.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist, edited ones too.")] = False,
 ) -> None:
     """Write the results in another tool's format."""
-    formats.export(Output(output), Destination(destination, overwrite), kind)
+    formats.export(Output(output), Destination(destination, overwrite), kind or formats.format_of(destination))
 
 
 def main() -> None:

@@ -41,6 +41,8 @@ def connected() -> Iterator[bool]:
         import ray
 
         if not ray.is_initialized():
+            # Ray's native handler takes SIGTERM for a crash, and sets an alarm that aborts the driver 3 s later.
+            ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
             stack.enter_context(_embedded() if embedded else _attached(address))
         yield not embedded
 

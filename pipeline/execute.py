@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,34 +10,46 @@ from typing import Any
 from pipeline.sink import Sink
 
 _POLL_SECONDS = 0.2
-_LAST_COMMIT_SECONDS = 15
+_LAST_COMMIT_SECONDS = 60
 
 
 def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Callable[[], None]) -> None:
     # Ray's iterator has no time-out, and commits and progress must go on while no block comes.
     arrivals: queue.Queue[Any] = queue.Queue(maxsize=64)
     threading.Thread(target=_iterate, args=(dataset, arrivals), name="blocks", daemon=True).start()
+
+    def take(bundle: Any) -> None:
+        for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            if metadata.num_rows:
+                before_block()
+                sink.add(block, metadata.size_bytes)
+
     try:
         while True:
-            with suppress(queue.Empty):
-                if (bundle := arrivals.get(timeout=_POLL_SECONDS)) is None:
-                    break
-                if isinstance(bundle, BaseException):
-                    raise bundle
-                for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                    if metadata.num_rows:
-                        before_block()
-                        sink.add(block, metadata.size_bytes)
+            if sink.full:
+                time.sleep(_POLL_SECONDS)
+            else:
+                with suppress(queue.Empty):
+                    if (bundle := arrivals.get(timeout=_POLL_SECONDS)) is None:
+                        break
+                    if isinstance(bundle, BaseException):
+                        raise bundle
+                    take(bundle)
             sink.poll()
             _forget_blocks(dataset)
             tick()
+        while not sink.flush(_POLL_SECONDS):
+            tick()
     except BaseException:
         with suppress(Exception):  # the first error is the one to report
-            sink.finish(_LAST_COMMIT_SECONDS)
+            for _ in range(arrivals.qsize()):
+                if hasattr(bundle := arrivals.get(), "block_refs"):
+                    take(bundle)
+        with suppress(Exception):
+            sink.flush(_LAST_COMMIT_SECONDS)
         with suppress(Exception):
             _stop(dataset)
         raise
-    sink.finish()
     tick()
 
 

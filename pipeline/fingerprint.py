@@ -1,7 +1,7 @@
-"""Tells whether a row has changed since it was done.
+"""Tells cheaply that a row has not changed since it was done. For the other rows there is `pipeline.recheck`.
 
 A stored fingerprint has two halves. Both cover the row's columns. The quick one adds its image files' sizes and times,
-and the exact one their content. So a file is read again only if it was touched, and generated for only if it differs.
+and the exact one their content. So a file is read again only if it was touched.
 """
 
 import hashlib
@@ -11,14 +11,17 @@ from typing import Any
 
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import Row
-from stages.address import locate, resolve, scheme_of
+from stages.address import redact, redact_widely, resolve, scheme_of
 from stages.chat import parse_chat
 from stages.errors import RowError
 from stages.image_cell import pictures_in
 from stages.record import Fingerprint, Picture, Record
 
+NO_FINGERPRINT = "0" * 32
+
 
 def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
+    remasked = b""
     if row.is_file:  # its one column is where the file lies, which a copy changes
         text, files = _hash(b""), [row.file.address]
     else:
@@ -26,15 +29,19 @@ def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
         root = resolve(options.image_root) if options.image_root else row.file.folder
         values = sorted([item for item in row.columns.items() if item[1] is not None])
         remote_root = root if "://" in root else None
-        text = _hash(_ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind]).encode())
+        cells = _ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind])
+        text = _hash(cells.encode())
+        # panscan 0.1 masked more than credentials. Its results for such rows fail the quick test, and are mended.
+        if "://" in cells and ("=" in cells or "@" in cells) and redact(cells) != redact_widely(cells):
+            remasked = b"remasked"
         files = _local_files(row, chat, images, root)
     stamps = [row.file.stamp if "://" in address else _stamp(address) for address in files]
-    return Fingerprint(_hash(text + " ".join(stamps).encode()), text, tuple(files))
+    return Fingerprint(_hash(text + remasked + " ".join(stamps).encode()), text, tuple(files))
 
 
 def stored_form(record: Record) -> str:
     if not (known := record.fingerprint):
-        return "0" * 32
+        return NO_FINGERPRINT
     hashes = {picture.address: picture.sha256 for picture in record.images}
     return (known.quick + _exact(known, [hashes.get(address, "") for address in known.files])).hex()
 
@@ -43,26 +50,8 @@ def quick_halves(stored: list[str]) -> bytes:
     return bytes.fromhex("".join(text[:16] for text in stored))
 
 
-def exact_halves(stored: list[str]) -> bytes:
-    return bytes.fromhex("".join(text[16:] for text in stored))
-
-
-def exact_now(known: Fingerprint) -> bytes | None:
-    """Reads the row's files. None if one cannot be read."""
-    hashes = []
-    for address in known.files:
-        try:
-            store, path = locate(address)
-            if not store.isfile(path):
-                return None
-            with store.open(path, "rb") as stream:
-                digest = hashlib.sha256()
-                while chunk := stream.read(2**20):
-                    digest.update(chunk)
-        except OSError:
-            return None
-        hashes.append(digest.hexdigest())
-    return _exact(known, hashes)
+def exact_matches(record: Record, stored: str) -> bool:
+    return stored_form(record)[16:] == stored[16:]
 
 
 def _exact(known: Fingerprint, file_hashes: list[str]) -> bytes:

@@ -1,4 +1,4 @@
-"""What an output folder holds: which rows need doing, which stored rows must go, and whether it all adds up."""
+"""What an output folder holds: which rows need doing, which errors must go, and whether it all adds up."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline import schema, upkeep
-from pipeline.fingerprint import exact_halves, exact_now, quick_halves
+from pipeline.fingerprint import quick_halves
 from pipeline.keys import Index, Keys, Mask, entries, keys_of, merged
 from pipeline.output import Folder, Output
 from stages.record import Fingerprint
@@ -19,7 +19,7 @@ from stages.record import Fingerprint
 class Sorting(NamedTuple):
     todo: Mask
     failed_before: Mask
-    touched: bytes  # `Index` entries of results whose files may have changed, with their exact fingerprints now
+    suspect: Mask  # rows with results, which may have changed
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,6 @@ class Ledger:
         self._results = self._index("data")
         self._failures = self._index("errors")
         self._lasting = Index() if retry_all else self._index("errors", lasting_only=True)
-        self._changed = Index()
         pa.default_memory_pool().release_unused()
 
     @property
@@ -48,12 +47,12 @@ class Ledger:
         return not len(self._results) and not len(self._failures)
 
     @property
-    def done(self) -> int:
-        return int(np.count_nonzero(self._results.counts)) - len(self._changed)
+    def with_results(self) -> int:
+        return int(np.count_nonzero(self._results.counts))
 
     @property
-    def changed(self) -> int:
-        return len(self._changed)
+    def has_errors_to_drop(self) -> bool:
+        return len(self._failures) > self.given_up
 
     @property
     def given_up(self) -> int:
@@ -67,31 +66,14 @@ class Ledger:
         quick = b"".join(fingerprint.quick for fingerprint in fingerprints)
         has_result, failed = self._results.meet(keys), self._failures.meet(keys)
         self._lasting.meet(keys[given_up := self._lasting.matches(keys, quick) & ~has_result])
-        touched = np.flatnonzero(has_result & ~self._results.matches(keys, quick))
-        exact = b"".join(exact_now(fingerprints[row]) or bytes(8) for row in touched)
-        return Sorting(~has_result & ~given_up, failed, entries(keys[touched], exact))
+        return Sorting(~has_result & ~given_up, failed, has_result & ~self._results.matches(keys, quick))
 
-    def find_changed(self, touched: list[bytes]) -> list[Keys]:
-        """Of each group of touched rows, those that differ from what their results were made from."""
-        suspects = Index(touched)
-        if len(suspects):
-            for keys, stored in self._stored("data"):
-                suspects.meet(keys[suspects.matches(keys, exact_halves(stored))])
-        groups = [np.frombuffer(group, "S24").astype("S16") for group in touched]
-        changed = [keys[suspects.counts[suspects.find(keys)[1]] == 0] for keys in groups]
-        self._changed = Index(map(entries, changed))
-        return changed
+    def has_results(self, keys: Keys) -> Mask:
+        return self._results.find(keys)[0]
 
-    def make_way(self) -> None:
-        """Removes the stored rows that are about to be done again. Killed after this, a run has only more to do."""
-        if self._fresh:
-            self._output.clear("data", schema.DATA)
-        elif len(self._changed):
-            upkeep.keep_rows(self._output, "data", lambda keys: ~self._changed.find(keys)[0])
-        if self.given_up:
-            upkeep.keep_rows(self._output, "errors", self._is_given_up)
-        else:
-            self._output.clear("errors", schema.ERRORS)
+    def drop_errors(self) -> None:
+        """Those of rows that are about to be tried again, or have left the input."""
+        upkeep.keep_errors(self._output, self._is_given_up)
 
     def audit(self, attempted: list[Keys]) -> Audit:
         """Counts every stored id against the input's. It uses up the ledger."""

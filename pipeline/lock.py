@@ -76,18 +76,30 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
             output.remove_empty_folders()
 
 
+def is_held(output: Output) -> bool:
+    """Whether a run is at work, as far as one look can tell."""
+    return any(
+        _is_running(claim) if claim.machine == _machine() else time.time() < claim.renewed + LEASE_SECONDS
+        for name in _others(output, "")
+        if (claim := _claim_in(output.read(name)))
+    )
+
+
 def _others(output: Output, mine: str) -> list[str]:
-    return [name for found in output.names(LOCKS) if found.endswith(".json") and (name := f"{LOCKS}/{found}") != mine]
+    names = [f"{LOCKS}/{found}" for found in output.listing(LOCKS) if found.endswith(".json")]
+    return [name for name in names if name != mine and _claim_in(output.read(name))]
+
+
+def _claim_in(content: bytes | None) -> _Claim | None:
+    try:
+        return _Claim(**json.loads(content or ""))
+    except (ValueError, TypeError):  # claims are written whole, so this is someone else's file
+        return None
 
 
 def _wait_out(output: Output, name: str) -> None:
     """Removes the claim once it is known to be dead, or raises if it is alive."""
-    if (content := output.read(name)) is None:
-        return
-    try:
-        claim = _Claim(**json.loads(content))
-    except (ValueError, TypeError):  # claims are written whole, so this is none
-        output.remove(name)
+    if not (claim := _claim_in(content := output.read(name))):
         return
     if claim.machine == _machine():
         time.sleep(0.2 * _is_running(claim))  # it may be a rival that is about to step back

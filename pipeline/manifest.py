@@ -14,7 +14,7 @@ from stages.engines.checkpoint import Checkpoint
 from stages.errors import UsageError
 
 FORMAT_VERSION = 1
-_NAME = "run.json"
+MANIFEST = "run.json"
 _LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow", "vllm")
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -25,6 +25,7 @@ class Manifest(BaseModel):
     run_id: str
     config: dict[str, Any]
     model_commit: str | None
+    model_files: dict[str, str] | None = None
     versions: dict[str, str]
     counts: dict[str, int] = Field(default_factory=dict)
     errors: dict[str, int] = Field(default_factory=dict)
@@ -40,13 +41,14 @@ class Manifest(BaseModel):
             run_id=run_id,
             config=resolved(config),
             model_commit=checkpoint.commit,
+            model_files=checkpoint.files,
             versions=versions,
             timings={"started": datetime.now(UTC).isoformat(timespec="seconds")},
         )
 
     @classmethod
     def load(cls, output: Output) -> "Manifest | None":
-        if (content := output.read(_NAME)) is None:
+        if (content := output.read(MANIFEST)) is None:
             return None
         try:
             fields = json.loads(content)
@@ -54,23 +56,27 @@ class Manifest(BaseModel):
                 raise UsageError(f"{output} was written by a newer panscan; upgrade to open it")
             return cls.model_validate(fields)
         except (ValueError, ValidationError, KeyError, TypeError):
-            raise UsageError(f"{output}/{_NAME} is damaged, or is not panscan's; choose another folder") from None
+            raise UsageError(f"{output}/{MANIFEST} is damaged, or is not panscan's; choose another folder") from None
 
     @classmethod
     def require(cls, output: Output) -> "Manifest":
         if manifest := cls.load(output):
             return manifest
-        raise UsageError(f"{output} is not a panscan output: there is no {_NAME} in it; give a job's output.path")
+        raise UsageError(f"{output} is not a panscan output: there is no {MANIFEST} in it; give a job's output.path")
 
     def save(self, output: Output, describes_folder: bool = True) -> None:
         """A run that stopped before it changed the folder leaves only its own record."""
         content = json.dumps(self.model_dump(), indent=2).encode() + b"\n"
-        for name in [*([_NAME] if describes_folder else []), f"runs/{self.run_id}.json"]:
+        for name in [record_of(self.run_id), *([MANIFEST] if describes_folder else [])]:
             output.write(name, content)
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.config["model"]["name"], self.model_commit)
+        return Checkpoint(self.config["model"]["name"], self.model_commit, self.model_files)
+
+
+def record_of(run_id: str) -> str:
+    return f"runs/{run_id}.json"
 
 
 def resolved(config: Config) -> dict[str, Any]:

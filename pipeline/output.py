@@ -1,12 +1,13 @@
 """The output folder, on any fsspec store. A file appears in it whole or not at all."""
 
-import json
+import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,12 +19,31 @@ from stages.address import locate, redact, redact_address, resolve, scheme_of
 from stages.errors import UsageError, first_line
 from stages.options import Options
 
-Folder = Literal["data", "errors"]
+Folder = Literal["data", "errors", "replaced"]
 # Stands in a folder that has no rows, since DuckDB and others fail on a pattern that matches no file.
-_EMPTY = "empty.parquet"
+EMPTY = "empty.parquet"
 LOCKS = ".locks"
-MERGE_NOTE = ".merge.json"
+LAST_SCORING = ".last-scoring.json"
 SCORES, ROW_SCORES, REPORT, COMPARISON = "scores.json", "scores.parquet", "report.html", "comparison.html"
+RUN_ID = r"\d{8}T\d{6}-[0-9a-f]{6}"
+_PART = re.compile(rf"(?:data|errors|replaced)/(?:part|merged)-({RUN_ID})(?:-\d+)+\.parquet")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+
+
+def run_of(part: str) -> str | None:
+    """The run that wrote a part. None for a name that panscan does not give."""
+    return match[1] if (match := _PART.fullmatch(part)) else None
+
+
+def is_read_only(error: BaseException | None) -> bool:
+    return isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno == errno.EROFS)
+
+
+def is_part(name: str) -> bool:
+    folder, _, file = name.partition("/")
+    if folder == "replaced":
+        return bool(run_of(name))
+    return file.endswith(".parquet") and not file.startswith(".") and file != EMPTY
 
 
 class OutputOptions(Options):
@@ -38,8 +58,8 @@ class Output:
         """With a `claim`, it is changed only while that file of `pipeline.lock` is there."""
         self.claim = claim
         self.address = resolve(path).rstrip("/")
-        self._local = scheme_of(self.address) == "file"
-        self._existed = self._local and os.path.isdir(self.address)
+        self.local = scheme_of(self.address) == "file"
+        self._existed = self.local and os.path.isdir(self.address)
         try:
             self._store, self._root = locate(self.address)
         except (ImportError, ValueError) as error:
@@ -50,21 +70,23 @@ class Output:
 
     def holds(self, address: str) -> bool:
         """Whether this is one of the output's own files or folders."""
-        return f"{address}/".startswith(
-            tuple(f"{self.address}/{name}/" for name in ("data", "errors", "runs", "run.json", SCORES, ROW_SCORES))
-        )
+        names = (*get_args(Folder), "runs", "run.json", SCORES, ROW_SCORES)
+        return f"{address}/".startswith(tuple(f"{self.address}/{name}/" for name in names))
 
     def exists(self, name: str) -> bool:
+        return self.info(name) is not None  # the store's own `exists` takes any error for a no
+
+    def info(self, name: str) -> dict[str, Any] | None:
         self._store.invalidate_cache()
         try:
-            return bool(self._store.info(f"{self._root}/{name}"))  # the store's own `exists` takes any error for a no
+            return self._store.info(f"{self._root}/{name}")
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
 
     def read(self, name: str) -> bytes | None:
         try:
             return self._store.cat_file(f"{self._root}/{name}")
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except Exception as error:  # each store's client has errors of its own
             raise UsageError(f"cannot read {self}: {redact(first_line(error))}") from None
@@ -76,7 +98,7 @@ class Output:
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         path = f"{self._root}/{name}"
-        if not self._local:  # an object store shows an object only once it is complete
+        if not self.local:  # an object store shows an object only once it is complete
             with tempfile.NamedTemporaryFile() as staged:
                 yield staged.file
                 staged.flush()
@@ -85,8 +107,9 @@ class Output:
             return
         self._check_claim()
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        # Outside the folders that readers list. A claim's draft is kept from `remove_drafts` too.
-        draft = f"{os.path.dirname(path) if name.startswith(LOCKS) else self._root}/.draft-{uuid.uuid4().hex}"
+        # Outside the folders that readers list. Only a run's own drafts have the name that `remove_drafts` takes.
+        folder = os.path.dirname(path) if name.startswith(LOCKS) else self._root
+        draft = f"{folder}/.{'draft' if self.claim else 'saving'}-{uuid.uuid4().hex}"
         try:
             with open(draft, "wb") as file:
                 yield file
@@ -94,6 +117,7 @@ class Output:
                 os.fsync(file.fileno())
             self._check_claim()
             os.replace(draft, path)
+            _sync_folder(os.path.dirname(path))
         finally:
             with suppress(OSError):
                 os.remove(draft)
@@ -104,20 +128,20 @@ class Output:
             self._store.rm_file(f"{self._root}/{name}")
 
     def remove_drafts(self) -> None:
-        for name in self.names(""):
-            if name.startswith(".draft-"):
+        for name in self.listing(""):
+            if _DRAFT.fullmatch(name):
                 self.remove(name)
 
     def remove_empty_folders(self) -> None:
         """So that a run that was refused leaves nothing."""
-        if self._local:
+        if self.local:
             with suppress(OSError):
                 os.rmdir(f"{self._root}/{LOCKS}")
                 if not self._existed:
                     os.rmdir(self._root)
 
-    def names(self, folder: str) -> dict[str, int]:
-        """With their sizes."""
+    def listing(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Each name, with what the store knows of its file."""
         self._store.invalidate_cache()
         try:
             found = self._store.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)
@@ -125,23 +149,14 @@ class Output:
             return {}
         except Exception as error:  # each store's client has errors of its own
             raise UsageError(f"cannot list {self}: {redact(first_line(error))}") from None
-        return dict(sorted((info["name"].rpartition("/")[2], info["size"]) for info in found))
+        return {info["name"].rpartition("/")[2]: info for info in sorted(found, key=lambda info: info["name"])}
 
     def parts(self, folder: Folder) -> list[str]:
         return list(self.sizes(folder))
 
     def sizes(self, folder: Folder) -> dict[str, int]:
-        found, gone = self.names(folder), {f"{folder}/{_EMPTY}", *self.merged_away()}
-        return {
-            part: size
-            for name, size in found.items()
-            if name.endswith(".parquet") and not name.startswith(".") and (part := f"{folder}/{name}") not in gone
-        }
-
-    def merged_away(self) -> list[str]:
-        """Parts that a merge has copied, and may not have removed yet."""
-        note = json.loads(self.read(MERGE_NOTE) or "{}")
-        return note["sources"] if note and self.exists(note["target"]) else []
+        sizes = {f"{folder}/{name}": info["size"] for name, info in self.listing(folder).items()}
+        return {part: size for part, size in sizes.items() if is_part(part)}
 
     def _check_claim(self) -> None:
         if self.claim and not self.exists(self.claim):
@@ -152,21 +167,35 @@ class Output:
     def write_part(self, folder: Folder, name: str, rows: Iterable[dict[str, Any]], schema: pa.Schema) -> None:
         with self.writing(f"{folder}/{name}.parquet") as file:
             write_rows(file, rows, schema)
-        self.remove(f"{folder}/{_EMPTY}")
+        self.remove(f"{folder}/{EMPTY}")
 
     def clear(self, folder: Folder, schema: pa.Schema) -> None:
-        with self.writing(f"{folder}/{_EMPTY}") as file:
-            write_tables(file, [schema.empty_table()], schema)
-        for part in self.parts(folder):
+        self.remove_parts(folder, self.parts(folder), schema)
+
+    def remove_parts(self, folder: Folder, parts: list[str], schema: pa.Schema) -> None:
+        """Leaves the file that stands for no rows, if no part stays."""
+        if set(self.parts(folder)) <= set(parts):
+            with self.writing(f"{folder}/{EMPTY}") as file:
+                write_tables(file, [schema.empty_table()], schema)
+        for part in parts:
             self.remove(part)
 
+    @contextmanager
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
+        with self._store.open(f"{self._root}/{name}", "rb") as stream:
+            yield stream
+
     def batches(self, part: str, columns: list[str] | None = None, rows: int = 8192) -> Iterator[pa.RecordBatch]:
+        with self.parquet(part) as file:
+            for group in range(file.num_row_groups):  # a batch over several could have any size
+                yield from file.iter_batches(rows, [group], columns, use_threads=False)
+
+    @contextmanager
+    def parquet(self, part: str) -> Iterator[pq.ParquetFile]:
         try:
-            with self._store.open(f"{self._root}/{part}", "rb") as stream:
+            with self.reading(part) as stream:
                 # Pre-buffering leaves Python's buffers with Arrow's threads, which abort an exiting interpreter.
-                file = pq.ParquetFile(stream, pre_buffer=False)
-                for group in range(file.num_row_groups):  # a batch over several could have any size
-                    yield from file.iter_batches(rows, [group], columns, use_threads=False)
+                yield pq.ParquetFile(stream, pre_buffer=False)
         except pa.ArrowInvalid as error:
             raise UsageError(
                 f"{self}/{part} is damaged ({first_line(error)}); delete it, and run the job again"
@@ -183,3 +212,15 @@ class Output:
         for part in self.parts(folder):
             for batch in self.batches(part, columns, 64 if heavy else 8192):
                 yield from batch.to_pylist()
+
+
+def _sync_folder(path: str) -> None:
+    """So that after a power cut, no later removal has taken effect without this file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
+            raise
+    finally:
+        os.close(descriptor)

@@ -44,12 +44,13 @@ ERRORS = pa.schema(
     }
 )
 FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
+COLUMNS: dict[Folder, pa.Schema] = FOLDERS | {"replaced": DATA}
 
 
 def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
     reply = record.reply
     assert reply is not None
-    references = (_address(picture) or f"sha256:{picture.sha256}" for picture in record.images)
+    references = (address_of(picture) or f"sha256:{picture.sha256}" for picture in record.images)
     return {
         "id": record.id,
         "messages": [
@@ -64,7 +65,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             }
             for message in record.messages
         ],
-        "images": [{"bytes": picture.data, "path": _address(picture)} for picture in record.images],
+        "images": [{"bytes": picture.data, "path": address_of(picture)} for picture in record.images],
         "image_info": [
             {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
             for picture in record.images
@@ -98,7 +99,7 @@ def error_row(record: Record) -> dict[str, Any]:
     }
 
 
-def _address(picture: Picture) -> str | None:
+def address_of(picture: Picture) -> str | None:
     page = "" if picture.page is None else f"#page={picture.page}"
     return _storable(redact_address(picture.address)) + page if picture.address else None
 

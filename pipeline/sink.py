@@ -104,6 +104,7 @@ class Sink:
         self._writers = [actor.remote(output.address, output.claim, options) for _ in range(plan.readers // 2)]
         self._part_blocks = _PART_ROWS // plan.block_rows
         self._parts = 0
+        self.commits = 0  # of those parts, how many are written
         self._blocks: list[Any] = []
         self._bytes = 0
         self._due = 0.0
@@ -122,11 +123,18 @@ class Sink:
     def poll(self) -> None:
         if time.monotonic() >= self._due:
             self._commit()
-        self._collect(timeout=None if len(self._writing) > 8 else 0)  # a slow store holds the job back
+        self._collect(timeout=0)
 
-    def finish(self, timeout: float | None = None) -> None:
+    @property
+    def full(self) -> bool:
+        """A slow store holds the job back."""
+        return len(self._writing) > 8
+
+    def flush(self, timeout: float) -> bool:
+        """Commits what it holds. Returns whether all was written in time."""
         self._commit()
         self._collect(timeout)
+        return not self._writing and not self._counting
 
     def close(self) -> None:
         for writer in self._writers:
@@ -142,9 +150,10 @@ class Sink:
             self._parts += 1
             self._writing.append(self._writer.write.remote(f"part-{self._run_id}-{self._parts:05}", *blocks))
 
-    def _collect(self, timeout: float | None) -> None:
+    def _collect(self, timeout: float) -> None:
         written, self._writing = self._ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
         self._tally.readings.seconds["write"] += sum(self._ray.get(written))
+        self.commits += len(written)
         counted, self._counting = self._ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
         for tally in self._ray.get(counted):
             self._tally.add(tally)

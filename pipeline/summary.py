@@ -16,14 +16,16 @@ _SAVINGS = {
 }
 
 
-def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config) -> None:
+def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config, notes: list[str]) -> None:
     if tally.done + tally.failed:
         _say_counts(result, tally)
         _say_speed(result, tally, bottleneck)
     else:
         given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
         say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
-    if not result.ok:
+    for note in notes:
+        say(note)
+    if result.failed > config.max_failed_fraction * result.rows:
         say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")
 

@@ -1,17 +1,18 @@
 """One pass over the input before any work: its rows, its columns, and which rows need doing."""
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
 from pipeline.config import Config
 from pipeline.evaluation.metrics import METRICS, import_metric
 from pipeline.fingerprint import fingerprint_of
-from pipeline.keys import Keys, contains, key_of, keys_of, merged, repeats
+from pipeline.keys import Index, Keys, contains, entries, key_of, keys_of, merged, repeats
 from pipeline.ledger import Ledger
 from pipeline.output import Output
-from pipeline.read import Work
+from pipeline.read import Work, read_records
+from pipeline.recheck import Recheck
 from pipeline.sources.listing import list_input
 from pipeline.sources.options import InputOptions
 from pipeline.sources.reading import read_shard
@@ -38,7 +39,8 @@ class ShardSurvey:
     skip: int = 0  # leading rows that need nothing
     todo: list[Keys] = field(default_factory=list)
     failed_before: list[Keys] = field(default_factory=list)
-    touched: bytearray = field(default_factory=bytearray)
+    suspects: list[Keys] = field(default_factory=list)
+    new_ids: dict[str, str] = field(default_factory=dict)  # by the former ids that their results are stored under
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     notices: dict[str, None] = field(default_factory=dict)
     chats: int = 0
@@ -64,6 +66,7 @@ class Survey:
     shards: list[ShardSurvey]
     work: list[Work]
     notices: list[str]
+    recheck: Recheck
 
     @property
     def rows(self) -> int:
@@ -72,6 +75,10 @@ class Survey:
     @property
     def todo(self) -> int:
         return sum(len(part.keys) for part in self.work)
+
+    @property
+    def new_ids(self) -> dict[str, str]:
+        return {former: row_id for shard in self.shards for former, row_id in shard.new_ids.items()}
 
     @property
     def chats(self) -> int:
@@ -89,13 +96,8 @@ def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
         shards.append(_survey_shard(shard, config, ledger, left))
         if left is not None and not (left := left - shards[-1].rows):
             break
-    work = []
-    for found, changed in zip(shards, ledger.find_changed([bytes(found.touched) for found in shards]), strict=True):
-        if len(keys := merged([*found.todo, changed])):
-            work.append(Work(found.shard, keys, merged(found.failed_before), found.skip))
-        found.todo, found.failed_before, found.touched = [], [], bytearray()
     notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices))[:_MAX_NOTICES]
-    survey = Survey(shards, work, listing.notices + notices)
+    survey = Survey(shards, [], listing.notices + notices, Recheck(output, config.fetch, config.generation.rank))
     if listing.described_images > survey.rows and not config.input.limit:
         survey.notices.append(
             f"The metadata has {survey.rows:,} row(s) for {listing.described_images:,} images. Those that it leaves "
@@ -103,24 +105,35 @@ def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
         )
     _check_columns(survey, config)
     _check_ids(survey, config, ledger)
+    suspects = [Work(found.shard, merged(found.suspects), skip=found.skip) for found in shards]
+    survey.recheck.judge(record for part in suspects if len(part.keys) for record in read_records(part, config))
+    changed = Index([entries(survey.recheck.changed)])
+    for found, part in zip(shards, suspects, strict=True):
+        if len(keys := merged([*found.todo, part.keys[changed.find(part.keys)[0]]])):
+            survey.work.append(Work(found.shard, keys, merged(found.failed_before), found.skip))
+        found.todo, found.failed_before, found.suspects = [], [], []
     return survey
 
 
 def _survey_shard(shard: Shard, config: Config, ledger: Ledger, limit: int | None) -> ShardSurvey:
     found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, config), limit), not ledger.empty
     while True:
-        ids, fingerprints = [], []
+        ids, fingerprints, renamed = [], [], {}
         for row_id, row in islice(rows, _BATCH):
             found.note(row, config.input)
             ids.append(row_id)
             fingerprints.append(fingerprint_of(row, config.input) if compare else _NO_FINGERPRINT)
+            if row.former_id:
+                renamed[row.former_id] = row_id
         if not ids:
             return found
         sorting = ledger.sort_out(keys := keys_of(ids), fingerprints)
         found.todo.append(keys[sorting.todo])
         found.failed_before.append(keys[sorting.todo & sorting.failed_before])
-        found.touched += sorting.touched
-        if found.skip == found.rows and not sorting.todo.any() and not sorting.touched:
+        found.suspects.append(keys[sorting.suspect])
+        stored = ledger.has_results(keys_of(renamed)) & ~ledger.has_results(keys_of(renamed.values()))
+        found.new_ids.update(compress(renamed.items(), stored))
+        if found.skip == found.rows and not sorting.todo.any() and not sorting.suspect.any():
             found.skip += len(ids)
         found.rows += len(ids)
 
@@ -168,7 +181,7 @@ def _check_columns(survey: Survey, config: Config) -> None:
 
 
 def _check_ids(survey: Survey, config: Config, ledger: Ledger) -> None:
-    twice = np.union1d(repeats(merged(part.keys for part in survey.work)), ledger.met_twice())
+    twice = np.union1d(repeats(merged(keys for found in survey.shards for keys in found.todo)), ledger.met_twice())
     if not len(twice):
         return
     places = (

@@ -1,13 +1,13 @@
-"""Rewrites stored parts: to drop rows, and to merge small parts. A kill at any point loses and doubles nothing."""
+"""Rewrites stored parts with no result lost: to drop errors, to rename ids, and to merge small parts."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
 from pipeline import schema
+from pipeline.journal import Merge
 from pipeline.keys import Keys, Mask, keys_of
-from pipeline.output import MERGE_NOTE, Folder, Output
+from pipeline.output import EMPTY, Output, run_of
 from pipeline.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
 from stages.lru import MIB
 
@@ -16,34 +16,62 @@ _SMALL = 32 * MIB
 _MERGED = 128 * MIB
 
 
-def keep_rows(output: Output, folder: Folder, keep: Callable[[Keys], Mask]) -> None:
+def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) -> None:
+    """In one step, so a part may be written from its own rows."""
+    with output.writing(part) as file:
+        write_tables(file, _regrouped(batches), schema.ERRORS if part.startswith("errors/") else schema.DATA)
+
+
+def keep_errors(output: Output, keep: Callable[[Keys], Mask]) -> None:
     def kept(batch: pa.RecordBatch) -> Mask:
         return keep(keys_of(batch["id"].to_pylist()))
 
-    for part in output.parts(folder):
-        if not all(kept(batch).all() for batch in output.batches(part, ["id"])):
-            with output.writing(part) as file:  # in one step, under the same name
-                batches = (batch.filter(kept(batch)) for batch in output.batches(part))
-                write_tables(file, _regrouped(batches), schema.FOLDERS[folder])
+    emptied = []
+    for part in output.parts("errors"):
+        masks = [kept(batch) for batch in output.batches(part, ["id"])]
+        if not any(mask.any() for mask in masks):
+            emptied.append(part)
+        elif not all(mask.all() for mask in masks):
+            write_batches(output, part, (batch.filter(kept(batch)) for batch in output.batches(part)))
+    output.remove_parts("errors", emptied, schema.ERRORS)
+
+
+def rename_results(output: Output, new_ids: dict[str, str]) -> None:
+    def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        return batch.set_column(0, "id", pa.array([new_ids.get(old, old) for old in batch["id"].to_pylist()]))
+
+    for part in output.parts("data"):
+        if any(new_ids.keys() & batch["id"].to_pylist() for batch in output.batches(part, ["id"])):
+            write_batches(output, part, map(renamed, output.batches(part)))
 
 
 def compact(output: Output, run_id: str) -> None:
-    for folder, columns in schema.FOLDERS.items():
-        small = {part: size for part, size in output.sizes(folder).items() if size < _SMALL}
+    for folder in schema.COLUMNS:
+        small = {part: size for part, size in output.sizes(folder).items() if size < _SMALL and run_of(part)}
         if len(small) <= SMALL_PARTS_KEPT:
             continue
         for number, sources in enumerate(_runs(small), 1):
             target = f"{folder}/merged-{run_id}-{number:05}.parquet"
-            output.write(MERGE_NOTE, json.dumps({"target": target, "sources": sources}).encode())
-            with output.writing(target) as file:
-                write_tables(file, _regrouped(batch for part in sources for batch in output.batches(part)), columns)
+            Merge(target=target, sources=sources).save(output)
+            write_batches(output, target, (batch for part in sources for batch in output.batches(part)))
             finish_merge(output)
 
 
 def finish_merge(output: Output) -> None:
-    for part in output.merged_away():
-        output.remove(part)
-    output.remove(MERGE_NOTE)
+    if merge := Merge.load(output):
+        for part in filter(run_of, merge.sources) if output.exists(merge.target) else ():
+            output.remove(part)
+        output.remove(Merge.NAME)
+
+
+def tidy(output: Output) -> None:
+    """Removes what killed writers left, and gives a folder with no rows its columns."""
+    output.remove_drafts()
+    for folder, columns in schema.FOLDERS.items():
+        if output.parts(folder):
+            output.remove(f"{folder}/{EMPTY}")
+        elif not output.exists(f"{folder}/{EMPTY}"):
+            output.remove_parts(folder, [], columns)
 
 
 def _runs(sizes: dict[str, int]) -> Iterator[list[str]]:

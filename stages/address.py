@@ -7,13 +7,11 @@ from urllib.parse import quote, unquote, urljoin
 
 import fsspec
 
+from stages.credentials import mask, mask_widely
+
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"'<>]+")
-_USER = re.compile(r"(?<=://)[^/?#]*@")
-_PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
-_SECRET_NAME = re.compile(
-    r"token|secret|passw|pwd|signature|credential|auth(?!or$)|jwt|hmac|session|(^|[-_])(sig|code|pass)$|key(id)?$", re.I
-)
+_PUNCTUATION = ".,:!?)]}"  # of the sentence that a URL stands in
 
 
 def scheme_of(address: str) -> str:
@@ -58,16 +56,13 @@ def redact(text: str) -> str:
     """The text with passwords, tokens and signatures taken out of its URLs."""
     if "://" not in text:
         return text
-    return _URL.sub(lambda url: _redact_url(url[0]), text)
+    return _URL.sub(lambda found: mask(url := found[0].rstrip(_PUNCTUATION)) + found[0][len(url) :], text)
+
+
+def redact_widely(text: str) -> str:
+    return _URL.sub(lambda url: mask_widely(url[0]), text) if "://" in text else text
 
 
 def redact_address(address: str) -> str:
     """Like `redact`, for a text that is one address, which may hold spaces."""
-    return _redact_url(address) if _SCHEME.match(address) else address
-
-
-def _redact_url(url: str) -> str:
-    # In these, what stands before the @ is the name of a container.
-    if scheme_of(url) not in ("abfs", "abfss", "az"):
-        url = _USER.sub("***@", url)
-    return _PARAMETER.sub(lambda pair: f"{pair[1]}=***" if _SECRET_NAME.search(pair[1]) else pair[0], url)
+    return mask(address) if _SCHEME.match(address) else address

@@ -30,7 +30,7 @@ class Render:
     def __call__(self, record: Record) -> None:
         marker = self._template.marker
         if record.raw:
-            parts = [piece for part in record.messages[0].parts for piece in _split_at(marker, part)]
+            parts = [piece for part in record.messages[0].parts for piece in split_at(marker, part)]
             record.messages = [Message("user", tuple(parts))]
             record.prompt = "".join(self._template.text(part) if isinstance(part, Text) else marker for part in parts)
         else:
@@ -59,7 +59,7 @@ class Render:
                 self._meter.notice(f"The chat template dropped or changed text of a {message.role} turn.")
 
 
-def _split_at(marker: str, part: Part) -> list[Part]:
+def split_at(marker: str, part: Part) -> list[Part]:
     """The part, with each marker that the config wrote made into an image part."""
     if isinstance(part, ImagePart):
         return [part]

@@ -14,6 +14,8 @@ from stages.record import Reply
 from tests.echo import EchoJob
 from tests.harness import fetched, make_config
 
+RUN_ID = "20250101T000000-000000"
+
 
 def write_output(path, folder, replies, job_type=EchoJob, **sections):
     """`replies` maps an id to its text, to a text and a finish reason, or to None for a failure."""
@@ -30,8 +32,8 @@ def write_output(path, folder, replies, job_type=EchoJob, **sections):
             record.fail("generate", RowError("planted", "the test says so"))
         else:
             record.reply = Reply(*((reply, "stop") if isinstance(reply, str) else reply), [1, 2, 3], [4, 5])
-        sink.write_part(output, config.output, f"part-{number:05}", Block([record]).to_arrow())
-    manifest = Manifest.start("test", config, job.checkpoint)
+        sink.write_part(output, config.output, f"part-{RUN_ID}-{number:05}", Block([record]).to_arrow())
+    manifest = Manifest.start(RUN_ID, config, job.checkpoint)
     manifest.status, manifest.counts = "finished", {"chats": survey.chats}
     manifest.save(output)
     return output

@@ -95,7 +95,9 @@ def test_compare_pairs_rows_by_id_and_says_what_differs(tmp_path):
     assert "has no scores" in panscan("compare", a, b).stderr
     for output in (a, b):
         score(output, EvaluationOptions(reference="answer", metrics=["exact_match", "cer", "bleu"]))
+    score(b, EvaluationOptions(reference="answer", metrics=["exact_match", "cer", "bleu"], group_by="kind"))
     lines = panscan("compare", a, b).stdout
+    assert "evaluation." not in lines
     assert "exact_match: A 0.250, B 0.500, B - A +0.250 (" in lines
     assert lines.count("of 4 row(s), B won 2 and lost 1\n  won: b, c\n  lost: a\n") == 2
     assert f"A: {a}: 15 prompt and 10 new tokens" in lines

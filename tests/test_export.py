@@ -17,12 +17,13 @@ from PIL import Image
 
 from pipeline import schema
 from pipeline.export.destination import Destination
-from pipeline.export.formats import export
+from pipeline.export.formats import export, format_of
 from pipeline.output import Output
 from stages.errors import UsageError
 from tests import oracle
 from tests.chats import PHOTOS, encoded, image, picture, turn
 from tests.echo import write_jsonl
+from tests.local import run_local
 from tests.outputs import write_output
 from tests.processes import panscan
 
@@ -104,11 +105,42 @@ def test_captions_take_their_images_names_and_replace_files_only_on_request(tmp_
     }
     output = write_output(tmp_path / "set", tmp_path / "out2", {}, prompt={"user": "Hi"})
     (tmp_path / "set/dogs/c.txt").write_text("mine")
-    with pytest.raises(UsageError, match="--overwrite"):
-        export(output, Destination(str(tmp_path / "set")), "txt")
-    assert texts_in(tmp_path / "set") == {"dogs/c.txt": "mine"}
+    export(output, Destination(str(tmp_path / "set")), "txt")
+    assert texts_in(tmp_path / "set") == {"cats/a.b.txt": "a reply\n", "dogs/c.txt": "mine"}
     export(output, Destination(str(tmp_path / "set"), overwrite=True), "txt")
     assert texts_in(tmp_path / "set") == {"cats/a.b.txt": "a reply\n", "dogs/c.txt": "a reply\n"}
+
+
+def test_a_second_export_adds_and_updates_captions_and_keeps_edited_ones(tmp_path, capsys):
+    def draw_and_export(names, width):
+        for name in names:
+            picture(0, (width, 5)).save(tmp_path / f"set/{name}.png")
+        output = Output(run_local(tmp_path, tmp_path / "set", prompt={"user": "Hi"}).output)
+        export(output, Destination(str(tmp_path / "set")), "txt")
+        return {name: text.partition(" #")[0] for name, text in texts_in(tmp_path / "set").items()}
+
+    (tmp_path / "set").mkdir()
+    draw_and_export(["same", "edited", "redrawn", "both"], 1)
+    for name in ("edited", "both"):
+        (tmp_path / f"set/{name}.txt").write_text("mine")
+    assert draw_and_export(["new", "redrawn", "both"], 2) == {
+        "same.txt": "Hi 1x5",
+        "edited.txt": "mine",
+        "both.txt": "mine",
+        "redrawn.txt": "Hi 2x5",
+        "new.txt": "Hi 2x5",
+    }
+    wrote, same, kept = capsys.readouterr().err.splitlines()[-3:]
+    assert (wrote[:18], same, kept[:13]) == ("Wrote 2 caption(s)", "1 were there already.", "Kept 2 edited")
+
+
+def test_the_format_follows_the_ending_unless_it_is_given(tmp_path):
+    output = write_output(write_jsonl(tmp_path / "rows.jsonl", FLAT), tmp_path / "out", {})
+    assert panscan("export", output, tmp_path / "x.CSV").returncode == 0
+    assert len(pd.read_csv(tmp_path / "x.CSV")) == 3
+    assert [format_of(name) for name in ("a.b.jsonl", "s3://b/a.parquet")] == ["jsonl", "parquet"]
+    with pytest.raises(UsageError, match="pass --format"):
+        format_of("captions")
 
 
 def test_no_id_writes_outside_the_folder(tmp_path):

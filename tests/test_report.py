@@ -91,6 +91,8 @@ def test_a_report_shows_searches_filters_and_keeps_text_as_text(tmp_path, opened
     page.select_option("#filter", "")
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    table = page.locator(".scores").bounding_box()
+    assert table["x"] + table["width"] <= 360
 
 
 def test_a_comparison_stands_side_by_side(tmp_path, opened):

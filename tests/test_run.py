@@ -106,7 +106,6 @@ class NoModel(EchoJob):
         raise UsageError("no such weights")
 
 
-@pytest.mark.slow
 def test_other_settings_are_refused_unless_overwriting_and_a_bad_model_destroys_nothing(tmp_path):
     path, out = questions(tmp_path, 2), tmp_path / "out"
     run_echo(tmp_path, path)

@@ -50,7 +50,6 @@ def test_a_folder_on_s3_is_done_to_s3_and_then_only_its_changed_objects(store, t
     assert store.files.cat_file("bucket/captions/deep/c.txt") == b"Hi 3x5\n"
 
 
-@pytest.mark.slow
 def test_s3_errors_are_ridden_out_or_end_the_run_with_nothing_lost(store, tmp_path):
     store.files.pipe_file("bucket/set/a.png", encoded(picture(0, (4, 5))))
     store.files.pipe_file("bucket/set/rows.csv", b"id,question,image\n1,q,a.png\n2,r,s3://bucket/set/a.png\n")

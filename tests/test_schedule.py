@@ -6,13 +6,12 @@ import os
 import shutil
 import threading
 import time
-from itertools import count
 
 import huggingface_hub
 import pytest
 import ray.data
 
-from pipeline import graph, lock, upkeep
+from pipeline import graph, lock
 from pipeline.block import Block
 from pipeline.ledger import Ledger
 from pipeline.output import Output
@@ -60,16 +59,18 @@ def test_only_new_and_changed_rows_are_done_and_they_replace_their_old_results(t
     (folder / "c.bmp").unlink()
     rows = {"new": {"question": "new"}} | rows | {"text": {"question": "new", "image": "a.bmp"}}
     result = run(folder)
-    assert (result.skipped, result.done, result.failed, manifest(out)["counts"]["changed"]) == (2, 6, 1, 4)
+    assert (result.skipped, result.done, result.failed, manifest(out)["counts"]["changed"]) == (3, 7, 0, 3)
     replies = {"same": "q 4x5", "text": "new 4x5", "file": "q 20x1", "chat": "q 20x1", "url": "q 7x7", "new": "new"}
-    assert {key: row["response"] for key, row in stored(out).items()} == replies
+    assert {key: row["response"] for key, row in stored(out).items()} == replies | {"gone": "q 4x5"}
+    replaced = {key: row["response"] for key, row in stored(out, "replaced").items()}
+    assert replaced == {"text": "old 4x5", "file": "q 4x5", "chat": "q 4x5"}
     assert len(server.requests["/a"]) == 1
 
     del rows["gone"]
     assert run(shutil.copytree(folder, tmp_path / "copy")).skipped == 6
     assert stored(out, "errors") == {}
     history = [json.loads(path.read_text())["counts"] for path in sorted(out.glob("runs/*"), key=os.path.getmtime)]
-    assert [(counts["done"], counts["skipped"]) for counts in history] == [(6, 0), (6, 2), (6, 6)]
+    assert [(counts["done"], counts["skipped"]) for counts in history] == [(6, 0), (7, 3), (6, 6)]
 
 
 def todo(path, out, retry_all=True):
@@ -85,7 +86,7 @@ def test_an_image_folder_may_be_copied_and_its_untouched_files_are_not_read(tmp_
     assert todo(copy, tmp_path / "out") == 0
     draw(copy / "1.bmp", 8)
     assert todo(copy, tmp_path / "out") == 1
-    monkeypatch.setattr("pipeline.ledger.exact_now", lambda _: pytest.fail("a file was read"))
+    monkeypatch.setattr("stages.fetch.read_file", lambda *_: pytest.fail("a file was read"))
     assert todo(tmp_path / "set", tmp_path / "out") == 0
 
 
@@ -140,34 +141,6 @@ def test_a_model_that_has_moved_on_the_hub_does_not_mix_in(tmp_path, monkeypatch
             "old",
             ["loaded old"],
         )
-
-
-class Killed(BaseException):
-    pass
-
-
-def test_small_parts_are_merged_and_a_kill_at_any_step_loses_and_doubles_nothing(tmp_path, monkeypatch):
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q"}] * (upkeep.SMALL_PARTS_KEPT + 2))
-    (tmp_path / "model").mkdir()
-    write_output(path, tmp_path / "whole", {}, model_={"name": str(tmp_path / "model")})
-    expected, check = stored(tmp_path / "whole"), Output._check_claim
-    for last_step in count():
-        out, steps = shutil.copytree(tmp_path / "whole", tmp_path / f"out{last_step}"), count()
-
-        def dies(self, steps=steps, last_step=last_step):
-            if next(steps) >= last_step:
-                raise Killed
-
-        monkeypatch.setattr(Output, "_check_claim", dies)
-        try:
-            upkeep.compact(Output(str(out)), "run")
-            break
-        except Killed:
-            monkeypatch.setattr(Output, "_check_claim", check)
-        assert sorted(row["id"] for row in Output(str(out)).rows("data", ["id"])) == sorted(expected)
-        run_echo(tmp_path, path, output=out)
-        assert (stored(out), len(list(out.glob("data/*")))) == (expected, 1)
-    assert last_step > upkeep.SMALL_PARTS_KEPT
 
 
 def test_of_runs_that_start_together_one_writes(tmp_path):
@@ -225,8 +198,8 @@ def test_the_driver_keeps_no_statistics_on_each_block(tmp_path, monkeypatch):
         gc.collect()
         return sum(type(item).__name__ == "BlockStats" for item in gc.get_objects())
 
-    before, counts, finish = alive(), [], Sink.finish
-    monkeypatch.setattr(Sink, "finish", lambda self: counts.append(alive()) or finish(self))
+    before, counts, flush = alive(), [], Sink.flush
+    monkeypatch.setattr(Sink, "flush", lambda *given: counts.append(counts or alive()) or flush(*given))
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}"} for n in range(100)])
     assert run_echo(tmp_path, path, resources={"block_rows": 1}).done == 100
     assert counts[0] - before < 100  # Ray would have 400

@@ -14,6 +14,7 @@ from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.scores import Scores, row_scores, tallies_in
 from pipeline.manifest import Manifest
 from pipeline.output import Output
+from pipeline.snapshot import consistently
 from pipeline.terminal import put
 from stages.errors import UsageError
 
@@ -56,22 +57,25 @@ def compare(a: Output, b: Output) -> Comparison:
 
 
 def print_comparison(a: Output, b: Output) -> None:
+    put("\n".join(consistently([a, b], lambda a, b: list(_lines(a, b)))))
+
+
+def _lines(a: Output, b: Output) -> Iterator[str]:
     comparison = compare(a, b)
     for label, output in (("A", a), ("B", b)):
         prompt, new = tokens_spent(output)
-        put(f"{label}: {output}: {prompt:,} prompt and {new:,} new tokens; {_scores_of(output).counts.text()}")
+        yield f"{label}: {output}: {prompt:,} prompt and {new:,} new tokens; {_scores_of(output).counts.text()}"
     for name, found in comparison.metrics.items():
-        put(
+        yield (
             f"{name}: A {found.a:.3f}, B {found.b:.3f}, B - A {found.change.text('+')}; "
             f"of {found.change.n:,} row(s), B won {len(found.won):,} and lost {len(found.lost):,}"
         )
         for what, ids in (("won", found.won), ("lost", found.lost)):
             if ids:
-                put(f"  {what}: {', '.join(ids[:5])}{', …' if len(ids) > 5 else ''}")
+                yield f"  {what}: {', '.join(ids[:5])}{', …' if len(ids) > 5 else ''}"
     for key, (old, new_value) in differing_settings(a, b).items():
-        put(f"{key}: A {old}, B {new_value}")
-    for notice in comparison.notices:
-        put(notice)
+        yield f"{key}: A {old}, B {new_value}"
+    yield from comparison.notices
 
 
 def tokens_spent(output: Output) -> tuple[int, int]:
@@ -90,9 +94,10 @@ def differing_settings(a: Output, b: Output) -> dict[str, tuple[str, str]]:
 
 
 def _settings(output: Output) -> Iterator[tuple[str, Any]]:
-    manifest, scores = Manifest.require(output), Scores.load(output)
-    scored_with = {"evaluation": scores.evaluation.model_dump(mode="json")} if scores else {}
-    for name, section in (manifest.config | scored_with | {"model_commit": manifest.model_commit}).items():
+    """Those of the run. How it was scored is no difference between two runs."""
+    manifest = Manifest.require(output)
+    settings = {name: section for name, section in manifest.config.items() if name != "evaluation"}
+    for name, section in (settings | {"model_commit": manifest.model_commit}).items():
         if isinstance(section, dict):
             yield from ((f"{name}.{key}", value) for key, value in section.items())
         else:

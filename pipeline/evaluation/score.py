@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -11,20 +12,33 @@ from pipeline.evaluation.intervals import Score, resampled_sums
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.scores import Counts, Group, Scores
+from pipeline.lock import is_held
 from pipeline.manifest import Manifest
-from pipeline.output import Output
+from pipeline.output import ROW_SCORES, SCORES, Output, is_read_only
+from pipeline.ownership import check_replaceable
+from pipeline.snapshot import Snapshot, consistently
 from pipeline.terminal import put
+from stages.address import redact
 from stages.cell import as_text
 from stages.choices import options_of
-from stages.errors import UsageError
+from stages.errors import UsageError, first_line
 
 _MOST_GROUPS = 1000
 _PRINTED_GROUPS = 40
 
 
 def score(output: Output, options: EvaluationOptions) -> Scores:
-    if (status := Manifest.require(output).status) != "finished":
-        raise UsageError(f"the last run in {output} is {status}, so rows may be missing; run the job to its end")
+    return consistently([output], partial(_score, options=options))
+
+
+def _score(output: Snapshot, options: EvaluationOptions) -> Scores:
+    manifest = Manifest.require(output)
+    whole_run = manifest.status == "finished"
+    if not whole_run and not is_held(output.source) and Manifest.require(output.source).status != "finished":
+        raise UsageError(
+            f"the last run in {output} is {manifest.status}, so rows may be missing; run the job to its end"
+        )
+    check_replaceable(output.source, SCORES, ROW_SCORES)
     if not options.metrics:
         raise UsageError("evaluation.metrics is required, as in evaluation.reference=answer evaluation.metrics=anls")
     cases, unscored = _read_cases(output, options)
@@ -52,8 +66,32 @@ def score(output: Output, options: EvaluationOptions) -> Scores:
         missed=_missed(whole.metrics, options.thresholds),
         notices=_notices(whole.metrics, cases),
     )
-    scores.save(output, cases, tallies)
+    if whole_run:
+        _save(scores, output.source, manifest.run_id, cases, tallies)
+    else:
+        scores.notices.append("A job is still writing. These scores are of its rows so far, and were not saved.")
+        scores.missed = ["No threshold counts as met before the job has ended."] if options.thresholds else []
     return scores
+
+
+def _save(scores: Scores, output: Output, run_id: str, cases: list[Case], tallies: dict[str, Floats]) -> None:
+    """A run puts its id into run.json and then removes the scores, so stale ones cannot slip past both of us."""
+
+    def current() -> bool:
+        return Manifest.require(output).run_id == run_id
+
+    try:
+        if current():
+            scores.save(output, cases, tallies)
+            if current():
+                return
+            output.remove(SCORES)
+            output.remove(ROW_SCORES)
+        scores.notices.append("Another run has begun meanwhile, so these scores were not saved.")
+    except OSError as error:
+        if not is_read_only(error):
+            raise UsageError(f"cannot write the scores to {output}: {redact(first_line(error))}") from None
+        scores.notices.append(f"{output} cannot be written to, so these scores were not saved.")
 
 
 def print_scores(scores: Scores) -> None:

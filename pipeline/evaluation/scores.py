@@ -1,5 +1,6 @@
 """`scores.json` and `scores.parquet`."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from pipeline.evaluation.case import Case
 from pipeline.evaluation.intervals import Score
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
-from pipeline.output import ROW_SCORES, SCORES, Output
+from pipeline.output import LAST_SCORING, ROW_SCORES, SCORES, Output
+from pipeline.ownership import are_scores
 from pipeline.row_groups import write_tables
 from stages.errors import UsageError
 
@@ -41,7 +43,7 @@ class Scores(Group):
 
     @classmethod
     def load(cls, output: Output) -> "Scores | None":
-        if (content := output.read(SCORES)) is None:
+        if not (content := output.read(SCORES)) or not are_scores(content):
             return None
         try:
             if (scores := cls.model_validate_json(content)).format_version == _FORMAT_VERSION:
@@ -58,10 +60,21 @@ class Scores(Group):
             columns[name] = pa.array(metric_named(name).row_value(rows), mask=~rows.any(1))
             columns[f"{name}_tallies"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
         table = pa.table(columns)
+        output.write(LAST_SCORING, self.evaluation.model_dump_json().encode())  # which outlasts stale scores
         output.remove(SCORES)  # it vouches for the other file
         with output.writing(ROW_SCORES) as file:
             write_tables(file, [table], table.schema)
         output.write(SCORES, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+def last_settings(output: Output) -> dict[str, Any] | None:
+    """The `evaluation` section of the last scoring."""
+    if content := output.read(LAST_SCORING):
+        try:
+            return dict(json.loads(content))
+        except (ValueError, TypeError):
+            raise UsageError(f"{output}/{LAST_SCORING} is damaged; delete it") from None
+    return scores.evaluation.model_dump(mode="json") if (scores := Scores.load(output)) else None
 
 
 def row_scores(output: Output) -> pa.Table:

@@ -12,7 +12,8 @@ from stages.address import is_web
 
 
 def export_txt(output: Output, destination: Destination) -> str:
-    return f"{destination.write_folder(_pieces(output)):,} caption(s)"
+    outdated = ((row["id"], row["response"] + "\n") for row in output.rows("replaced", ["id", "response"]))
+    return f"{destination.write_folder(_pieces(output), outdated):,} caption(s)"
 
 
 def _pieces(output: Output) -> Iterator[Piece]:

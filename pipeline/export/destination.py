@@ -45,6 +45,7 @@ class Destination:
     def __init__(self, path: str, overwrite: bool = False) -> None:
         self._address = resolve(path).rstrip("/")
         self._overwrite = overwrite
+        self.notes: list[str] = []  # on the files that were there
         self._local = scheme_of(self._address) == "file"
         try:
             self._store, self._root = locate(self._address)
@@ -74,23 +75,50 @@ class Destination:
                 count += 1
         return count
 
-    def write_folder(self, pieces: Iterable[Piece]) -> int:
-        """Joins each file's pieces in order. Every name is checked before the first file is written."""
+    def write_folder(self, pieces: Iterable[Piece], outdated: Iterable[tuple[str, str]] = ()) -> int:
+        """Joins each file's pieces in order, and returns how many files it wrote. Names are checked before the first.
+
+        A file that is there with other text may have been edited, so it stays, unless it holds an `outdated` text of
+        its source's.
+        """
         with closing(sqlite3.connect("")) as index:  # a temporary file, so memory stays flat
             index.execute("create table pieces (name, source, position, text)")
             index.executemany("insert into pieces values (?, ?, ?, ?)", pieces)
-            count = 0
+            index.execute("create table outdated (source, text, primary key (source, text))")
+            index.executemany("insert or ignore into outdated values (?, ?)", ((s, t.encode()) for s, t in outdated))
             for name, first, last in index.execute("select name, min(source), max(source) from pieces group by name"):
                 if first != last:
                     raise UsageError(f"{first} and {last} would both be written to {name}")
                 self._check_inside(name)
-                self._check_free(f"{self._root}/{name}")
-                count += 1
-            ordered = index.execute("select name, text from pieces order by name, position")
-            for name, rows in groupby(ordered, lambda row: row[0]):
+            written, same, differing, example = 0, 0, 0, ""
+            ordered = index.execute("select name, source, text from pieces order by name, position")
+            for (name, source), rows in groupby(ordered, lambda row: row[:2]):
+                content, there = "".join(row[2] for row in rows).encode(), self._content(name)
+                if there == content:
+                    same += 1
+                    continue
+                known = "select 1 from outdated where source = ? and text = ?"
+                if there is not None and not index.execute(known, (source, there)).fetchone():
+                    differing, example = differing + 1, example or name
+                    if not self._overwrite:
+                        continue
                 with self._writing(f"{self._root}/{name}") as stream:
-                    stream.writelines(text.encode() for _, text in rows)
-        return count
+                    stream.write(content)
+                written += 1
+        self.notes = [f"{same:,} were there already."] if same else []
+        if differing:
+            files = f"{differing:,} edited or other file(s), such as {example}"
+            self.notes.append(f"Replaced {files}." if self._overwrite else f"Kept {files}; --overwrite replaces them.")
+        return written
+
+    def _content(self, name: str) -> bytes | None:
+        path = f"{self._root}/{name}"
+        try:
+            return self._store.cat_file(path)
+        except FileNotFoundError:
+            return b"" if self._local and os.path.islink(path) else None
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror or redact(first_line(error))}") from None
 
     def _check_inside(self, name: str) -> None:
         if self._local:
@@ -105,7 +133,7 @@ class Destination:
     @contextmanager
     def _writing(self, path: str) -> Iterator[IO[bytes]]:
         """The file appears once it is whole."""
-        draft = f"{path.rpartition('/')[0]}/.draft-{uuid.uuid4().hex}"
+        draft = f"{path.rpartition('/')[0]}/.export-{uuid.uuid4().hex}"
         try:
             if self._local:
                 os.makedirs(os.path.dirname(path), exist_ok=True)

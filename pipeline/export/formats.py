@@ -1,5 +1,6 @@
 """The export formats, by name."""
 
+import os
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,9 +13,13 @@ from pipeline.export.markdown import export_markdown
 from pipeline.export.training import export_chat
 from pipeline.manifest import Manifest
 from pipeline.output import Output
+from pipeline.snapshot import consistently
 from pipeline.terminal import say
+from stages.address import redact_address, without_query
+from stages.errors import UsageError
 
 Format = Literal["jsonl", "csv", "parquet", "txt", "openai", "chat", "transformers", "markdown"]
+_BY_ENDING: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}
 
 # Each returns what it wrote, in words.
 _WRITERS: dict[Format, Callable[[Output, Destination], str]] = {
@@ -29,10 +34,21 @@ _WRITERS: dict[Format, Callable[[Output, Destination], str]] = {
 }
 
 
+def format_of(destination: str) -> Format:
+    if kind := _BY_ENDING.get(os.path.splitext(without_query(destination))[1].lower()):
+        return kind
+    raise UsageError(
+        f"cannot tell the format of {redact_address(destination)}: end it in .jsonl, .csv or .parquet, "
+        f"or pass --format ({', '.join(_WRITERS)})"
+    )
+
+
 def export(output: Output, destination: Destination, kind: Format) -> None:
-    manifest = Manifest.require(output)
     destination.check_apart_from(output)
-    say(f"Wrote {_WRITERS[kind](output, destination)} to {destination}.")
+    written, manifest = consistently([output], lambda rows: (_WRITERS[kind](rows, destination), Manifest.require(rows)))
+    say(f"Wrote {written} to {destination}.")
+    for note in destination.notes:
+        say(note)
     if failed := manifest.counts.get("failed"):
         say(f"{failed:,} row(s) have no result: see {output}/errors.")
     if manifest.status != "finished":

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from pipeline.evaluation.scores import Scores
 from pipeline.manifest import Manifest
-from pipeline.output import Output
+from pipeline.output import RUN_ID, Output
 from pipeline.summary import STAGES
 
 _BINS = 8
@@ -63,7 +64,7 @@ def _histogram(rows_by_length: Counter[int | None]) -> dict[str, float]:
 def _stage_seconds(output: Output, manifest: Manifest) -> dict[str, float]:
     """Of the last run that generated anything."""
     seconds = manifest.timings.get("stages", {})
-    earlier = list(output.names("runs"))
+    earlier = [name for name in output.listing("runs") if re.fullmatch(rf"{RUN_ID}\.json", name)]
     while "generate" not in seconds and earlier:
         seconds = json.loads(output.read(f"runs/{earlier.pop()}") or "{}").get("timings", {}).get("stages", {})
     return {stage: seconds[stage] for stage in STAGES if stage in seconds}

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,15 @@ import jinja2
 
 from pipeline.evaluation.compare import compare, differing_settings
 from pipeline.evaluation.metrics import metric_named
-from pipeline.export.destination import Destination
-from pipeline.output import COMPARISON, REPORT, Output
+from pipeline.output import COMPARISON, REPORT, Output, is_read_only
+from pipeline.ownership import check_replaceable
 from pipeline.report.gallery import Entry, entries_of
 from pipeline.report.overview import overview_of
 from pipeline.report.sample import sample
+from pipeline.snapshot import consistently
+from pipeline.terminal import say
+from stages.address import redact
+from stages.errors import UsageError, first_line
 
 _ENTRIES = 300
 _GALLERY_BYTES = 17_000_000
@@ -25,8 +30,22 @@ _JINJA.filters["cut"] = lambda text, most=3000: text if len(text) <= most else f
 _JINJA.filters["number"] = lambda value: f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
 
 
-def report(outputs: list[Output]) -> Destination:
-    """Of one run, or of two side by side. It goes into the last one's folder."""
+def report(outputs: list[Output]) -> str:
+    """Of one run, or of two side by side. It goes into the last one's folder. Returns its address."""
+    output, name = outputs[-1], COMPARISON if len(outputs) == 2 else REPORT
+    check_replaceable(output, name)
+    content = consistently(outputs, lambda *snapshots: _page(list(snapshots)))
+    try:
+        output.write(name, content)
+    except OSError as error:
+        if not is_read_only(error):
+            raise UsageError(f"cannot write {output}/{name}: {redact(first_line(error))}") from None
+        say(f"Note: {output} cannot be written to, so the page goes to a temporary folder.")
+        (output := Output(tempfile.mkdtemp(prefix="panscan-report-"))).write(name, content)
+    return f"{output}/{name}"
+
+
+def _page(outputs: list[Output]) -> bytes:
     runs = list(map(overview_of, outputs))
     paired = len(runs) == 2
     comparison = compare(*outputs) if paired and all(run.scores for run in runs) else None
@@ -56,10 +75,7 @@ def report(outputs: list[Output]) -> Destination:
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
-    destination = Destination(f"{outputs[-1].address}/{COMPARISON if paired else REPORT}", overwrite=True)
-    with destination.file() as file:
-        file.write(_JINJA.get_template("page.html").render(page).encode(errors="backslashreplace"))
-    return destination
+    return _JINJA.get_template("page.html").render(page).encode(errors="backslashreplace")
 
 
 def _tags(entries: list[Entry | None]) -> list[str]:

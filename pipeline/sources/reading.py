@@ -16,7 +16,7 @@ from pipeline.sources.parquet import read_parquet
 from pipeline.sources.row import File, Row, Shard
 from pipeline.sources.text import read_urls
 from pipeline.sources.webdataset import read_webdataset
-from stages.address import redact, redact_address
+from stages.address import redact, redact_address, redact_widely
 from stages.errors import RowError, UsageError, first_line
 
 _READERS: dict[Format, Callable[[File, Config], Iterator[Row]]] = {
@@ -65,6 +65,13 @@ def _id_of(row: Row, column: str | None) -> str:
     if value is None or value == "" or isinstance(value, list | dict):
         value = row.place
     text = (value.hex() if isinstance(value, bytes) else str(value)).encode(errors="backslashreplace").decode()
-    # An id that is a signed URL loses its secret, and stays distinct.
-    safe = redact(text)
-    return text if safe == text else f"{safe}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    if "://" not in text:
+        return text
+    row_id, former = _distinct(redact(text), text), _distinct(redact_widely(text), text)
+    row.former_id = former if former != row_id else None
+    return row_id
+
+
+def _distinct(masked: str, text: str) -> str:
+    """An id that is a signed URL loses its secret, and stays distinct."""
+    return text if masked == text else f"{masked}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"

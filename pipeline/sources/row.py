@@ -50,3 +50,4 @@ class Row:
     generation: GenerationOptions | None = None  # the row's own
     is_file: bool = False  # the row is an image file, or a page of one
     notices: tuple[str, ...] = ()
+    former_id: str | None = None  # the id that panscan 0.1 gave it, if that was another

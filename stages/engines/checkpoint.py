@@ -1,8 +1,9 @@
 """Finds the model once, on the driver, so that every actor loads the same files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from stages.engines.digest import digests_of
 from stages.engines.options import ModelOptions
 from stages.errors import UsageError, first_line
 
@@ -11,6 +12,7 @@ from stages.errors import UsageError, first_line
 class Checkpoint:
     name: str  # a hub name, an absolute folder, or a server's name for its model
     commit: str | None = None
+    files: dict[str, str] | None = field(default=None, compare=False)  # a folder's, each with its digest
 
 
 def find_checkpoint(model: ModelOptions) -> Checkpoint:
@@ -19,7 +21,7 @@ def find_checkpoint(model: ModelOptions) -> Checkpoint:
     if folder := model.folder:
         if not Path(folder, "config.json").is_file():
             raise UsageError(f"model.name: {folder} has no config.json, so it is not a transformers checkpoint")
-        return Checkpoint(folder)
+        return Checkpoint(folder, files=digests_of(folder))
 
     from huggingface_hub import errors, hf_hub_download
 
