@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from itertools import count
 from typing import Annotated
 
 import typer
@@ -51,7 +52,8 @@ def run(
     config = load_config(settings or [])
     output = Output(config.output.path)
     before = _last_run(output) if overwrite else None
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as Ray's own handler does, once it has started
+    sigterms = count()  # only the first stops the run, since a later one would cut its clean-up short
+    signal.signal(signal.SIGTERM, lambda *_: next(sigterms) or sys.exit(143))
     try:
         result = run_job(config, overwrite=overwrite)
     except (KeyboardInterrupt, SystemExit) as stop:

@@ -36,7 +36,7 @@ class Ledger:
     def __init__(self, output: Output, fresh: bool, retry_all: bool = True) -> None:
         """With `fresh`, whatever the folder holds is to be discarded."""
         self._output = output
-        self._fresh = fresh
+        self.fresh = fresh
         self._results = self._index("data")
         self._failures = self._index("errors")
         self._lasting = Index() if retry_all else self._index("errors", lasting_only=True)
@@ -108,7 +108,7 @@ class Ledger:
     def _stored(
         self, folder: Folder, lasting_only: bool = False, always: bool = False
     ) -> Iterator[tuple[Keys, list[str]]]:
-        for part in self._output.parts(folder) if always or not self._fresh else []:
+        for part in self._output.parts(folder) if always or not self.fresh else []:
             for batch in self._output.batches(part, ["id", "fingerprint", *(["retryable"] if lasting_only else [])]):
                 if lasting_only:
                     batch = batch.filter([not retryable for retryable in batch["retryable"].to_pylist()])

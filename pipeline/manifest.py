@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from typing import Any, Literal
 
@@ -35,14 +36,13 @@ class Manifest(BaseModel):
 
     @classmethod
     def start(cls, run_id: str, config: Config, checkpoint: Checkpoint) -> "Manifest":
-        versions = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
         return cls(
             format_version=FORMAT_VERSION,
             run_id=run_id,
             config=resolved(config),
             model_commit=checkpoint.commit,
             model_files=checkpoint.files,
-            versions=versions,
+            versions=_versions(),
             timings={"started": datetime.now(UTC).isoformat(timespec="seconds")},
         )
 
@@ -73,6 +73,11 @@ class Manifest(BaseModel):
     @property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.config["model"]["name"], self.model_commit, self.model_files)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 
 
 def record_of(run_id: str) -> str:

@@ -16,21 +16,21 @@ from pipeline.config import Config
 from pipeline.evaluation.score import print_scores, score
 from pipeline.execute import drain
 from pipeline.job import Job
-from pipeline.journal import Replacement
 from pipeline.ledger import Audit, Ledger
 from pipeline.lock import locked
 from pipeline.manifest import Manifest, Status
 from pipeline.output import ROW_SCORES, SCORES, Output
 from pipeline.progress import Progress
-from pipeline.replacement import Replacer, recover
+from pipeline.replacement import recover
 from pipeline.resources import Plan, plan_resources
 from pipeline.result import RunFailedError, RunResult
 from pipeline.resume import earlier_run, has_results
 from pipeline.signals import Signals
 from pipeline.sink import Sink, Tally
-from pipeline.summary import summary
+from pipeline.summary import notes_on_results, summary
 from pipeline.survey import survey_input
 from pipeline.terminal import chatter_to, say
+from pipeline.transaction import Transaction
 from stages.address import redact, scheme_of
 from stages.engines.checkpoint import find_checkpoint
 from stages.errors import UsageError, first_line
@@ -51,9 +51,9 @@ def run_as(job_type: type[Job], config: Config, overwrite: bool = False) -> RunR
             "give an absolute path that all nodes share, or a URL such as s3://bucket/folder"
         )
     run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
-    with locked(output, run_id) as held:
-        result = (attempt := _Run(job_type, config, overwrite, held, run_id)).execute()
-        if not config.evaluation.metrics or not attempt.owns_folder:
+    with Signals() as signals, locked(output, run_id) as held:
+        result = (attempt := _Run(job_type, config, overwrite, held, run_id)).execute(signals)
+        if not config.evaluation.metrics or not attempt.transaction.owns_folder:
             return result
         print_scores(scores := score(held, config.evaluation))
     values = {name: found.value for name, found in scores.metrics.items()}
@@ -62,7 +62,7 @@ def run_as(job_type: type[Job], config: Config, overwrite: bool = False) -> RunR
 
 class _Run:
     def __init__(self, job_type: type[Job], config: Config, overwrite: bool, output: Output, run_id: str) -> None:
-        """Makes every check that needs no cluster, and changes no result."""
+        """Makes every check that needs no cluster, once the folder is as this version would have left it."""
         self._started = time.monotonic()
         self._config = config
         self._output = output
@@ -71,54 +71,45 @@ class _Run:
             ownership.check_replaceable(output, SCORES, ROW_SCORES)
         self._recovered = recover(output) if Manifest.load(output) else 0
         earlier = earlier_run(output, config, overwrite)
-        self._fresh, self._overwrites = not earlier, not earlier and has_results(output)
-        self._survey_input()
+        self._ledger = Ledger(output, fresh=not earlier, retry_all=config.retry == "all")
+        self._survey = survey_input(config, self._ledger)
+        if new_ids := self._survey.new_ids:
+            upkeep.rename_results(output, new_ids)
+            say(f"Note: {len(new_ids):,} stored id(s) held *** for text that is no credential, and are whole again.")
+            self._ledger = Ledger(output, fresh=False, retry_all=config.retry == "all")
+            self._survey = survey_input(config, self._ledger)
+        recheck = self._survey.recheck
+        self._skipped, self._given_up = self._ledger.with_results - len(recheck.changed), self._ledger.given_up
         self._job = job_type(config, earlier[1] if earlier else find_checkpoint(config.model))
         self._manifest = Manifest.start(run_id, config, self._job.checkpoint)
         self._manifest.timings["survey"] = round(time.monotonic() - self._started, 3)
+        self.transaction = Transaction(
+            output, run_id, self._ledger, recheck, bool(self._survey.work), lambda: self._save("running")
+        )
         self._tally = Tally()
+        self._tally.readings.notices += self._survey.notices
+        if len(recheck.changed):
+            self._tally.readings.notices.append(f"{len(recheck.changed):,} row(s) have changed, and are done again.")
         if earlier and earlier[0].model_files is None and self._job.checkpoint.files:
             say("Note: this output does not record its checkpoint's content. Today's is taken to be the same.")
         self._log = Path(tempfile.gettempdir(), f"panscan-{run_id}.log")
-        self._begun = False
-        self._replacer: Replacer | None = None
         self._bottleneck: Bottleneck | None = None
 
-    def _survey_input(self) -> None:
-        output = self._output
-        self._ledger = Ledger(output, self._fresh, retry_all=self._config.retry == "all")
-        self._survey = survey_input(self._config, self._ledger)
-        recheck = self._survey.recheck
-        self._skipped, self._given_up = self._ledger.with_results - len(recheck.changed), self._ledger.given_up
-        to_change = output.parts("data") if self._fresh or self._survey.new_ids else []
-        ownership.check_changeable(output, [*to_change, *recheck.changed_parts, *recheck.stale_parts])
-        ownership.check_changeable(output, output.parts("errors"))
-
-    @property
-    def owns_folder(self) -> bool:
-        """Under `overwrite`, the folder is the earlier run's until this one has committed a result."""
-        return bool(self._replacer and self._replacer.overwrote) if self._overwrites else self._begun
-
-    def execute(self) -> RunResult:
+    def execute(self, signals: Signals) -> RunResult:
         try:
-            self._update_results()
+            self.transaction.refresh()
             if self._survey.work:
                 with chatter_to(self._log), Progress(self._survey.todo, self._skipped, self._tally) as progress:
-                    self._process(progress)
-            self._begin()
-            if self._replacer:
-                self._replacer.finish()
-            upkeep.tidy(self._output)
-            if self._config.output.compact and self.owns_folder:
-                upkeep.compact(self._output, self._manifest.run_id)
+                    self._process(progress, signals)
+                signals.resume()
+            self.transaction.finish(self._config.output.compact)
             return self._finish()
         except BaseException as error:
+            signals.defer()
             with suppress(Exception):  # the store may be the very thing that failed, and the next run recovers
-                if self._replacer and Replacement.load(self._output):
-                    self._replacer.finish(final=False)
-                self._output.remove_drafts()
+                self.transaction.abandon()
             with suppress(Exception):
-                if self._begun or self._output.listing("runs"):
+                if self.transaction.begun or self._output.listing("runs"):
                     self._save("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
             cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
             if isinstance(cause, UsageError | RunFailedError):
@@ -131,23 +122,7 @@ class _Run:
             message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self._log})"
             raise RunFailedError(message) from error
 
-    def _update_results(self) -> None:
-        """What needs no model: the stored ids and `input` of results that stay."""
-        if new_ids := self._survey.new_ids:
-            self._save("running", describes_folder=True)
-            ownership.remove_derived(self._output)
-            upkeep.rename_results(self._output, new_ids)
-            say(f"Note: {len(new_ids):,} stored id(s) held *** for text that is no credential, and are whole again.")
-            self._survey_input()
-        recheck, notices = self._survey.recheck, self._tally.readings.notices
-        notices += self._survey.notices
-        if len(recheck.changed):
-            notices.append(f"{len(recheck.changed):,} row(s) have changed, and are done again.")
-        if recheck.stale_parts:
-            self._begin()
-            recheck.refresh()
-
-    def _process(self, progress: Progress) -> None:
+    def _process(self, progress: Progress, signals: Signals) -> None:
         config, work, tally, run_id = self._config, self._survey.work, self._tally, self._manifest.run_id
         only_retries = all(len(part.keys) == len(part.failed_before) for part in work)
         breaker = Breaker(config.stop_after_failures)
@@ -155,21 +130,21 @@ class _Run:
         def tick() -> None:
             signals.check()
             progress.update()
-            if self._replacer:
-                self._replacer.poll(sink.commits)
+            self.transaction.poll(sink.commits)
             if tally.done + tally.failed < self._survey.todo:
                 breaker.check(tally.examples)
 
-        with Signals() as signals, cluster.connected() as attached:
+        with cluster.connected() as attached:
             from pipeline import graph  # imports Ray, which must come after the cluster's settings
 
             plan = self._plan(attached, progress)
             progress.begin(self._job.checkpoint.name, self._manifest.config["model"]["base_url"], plan, self._log)
             if not has_results(self._output) and not self._output.parts("errors"):
-                self._begin()
+                self.transaction.begin()
             signals.defer()
             with closing(Sink(self._output, config.output, run_id, tally, breaker, plan)) as sink:
-                drain(graph.build(self._job, work, plan, run_id, eager=not only_retries), sink, self._begin, tick)
+                dataset = graph.build(self._job, work, plan, run_id, eager=not only_retries)
+                drain(dataset, sink, self.transaction.begin, tick)
             self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
             self._bottleneck = find_bottleneck(tally.readings, plan)
 
@@ -185,26 +160,8 @@ class _Run:
             progress.has_gpus = lambda: any(node.gpus for node in nodes.alive())
         return plan
 
-    def _begin(self) -> None:
-        """Comes before the first change to a row. A model that cannot be loaded leaves the folder as it was."""
-        if self._begun:
-            return
-        output, recheck = self._output, self._survey.recheck
-        upkeep.tidy(output)
-        if self._fresh and not self._overwrites:  # errors under other settings must not pass for these
-            self._ledger.drop_errors()
-        self._begun = True
-        self._save("running")  # before scores go, so that one who is saving them can tell
-        if not self._overwrites:
-            if self._survey.work or recheck.new_inputs or self._ledger.has_errors_to_drop:
-                ownership.remove_derived(output)
-            self._ledger.drop_errors()
-        if self._overwrites or len(recheck.changed):
-            (note := Replacement(run_id=self._manifest.run_id, overwrite=self._overwrites)).save(output)
-            self._replacer = Replacer(output, note)
-
     def _finish(self) -> RunResult:
-        if self.owns_folder:
+        if owns_folder := self.transaction.owns_folder:
             audit = self._ledger.audit([part.keys for part in self._survey.work])
         else:
             audit = Audit(0, self._tally.failed, 0, 0, 0, dict(self._tally.causes))
@@ -215,7 +172,7 @@ class _Run:
             )
         if audit.unlisted:
             say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
-        self._save("finished" if self.owns_folder else "failed", audit.causes)
+        self._save("finished" if owns_folder else "failed", audit.causes)
         result = RunResult(
             output=str(self._output),
             rows=self._survey.rows,
@@ -224,29 +181,15 @@ class _Run:
             skipped=self._skipped,
             errors=audit.causes,
             seconds=self._manifest.timings["seconds"],
-            ok=self.owns_folder and audit.failed <= self._config.max_failed_fraction * self._survey.rows,
+            ok=owns_folder and audit.failed <= self._config.max_failed_fraction * self._survey.rows,
         )
-        summary(result, self._tally, self._bottleneck, self._config, self._notes_on_results())
+        notes = notes_on_results(
+            result.output, self._manifest.counts, self._survey.recheck.first_unchecked, owns_folder
+        )
+        summary(result, self._tally, self._bottleneck, self._config, notes)
         return result
 
-    @property
-    def _replaced(self) -> int:
-        return self._recovered + (self._replacer.moved if self._replacer else 0)
-
-    def _notes_on_results(self) -> list[str]:
-        recheck = self._survey.recheck
-        notes = {
-            f"{self._replaced:,} earlier result(s) moved to {self._output}/replaced.": self._replaced,
-            f"{recheck.new_inputs:,} result(s) had their input brought up to date, with no generation.": (
-                recheck.new_inputs
-            ),
-            f"{recheck.unchecked:,} result(s) were kept but could not be checked, since an image cannot be read, "
-            f"such as {recheck.first_unchecked[:300]}": recheck.unchecked,
-            "No row got a result, so --overwrite discarded nothing: the folder is as it was.": not self.owns_folder,
-        }
-        return [note for note, applies in notes.items() if applies]
-
-    def _save(self, status: Status, causes: dict[str, int] | None = None, describes_folder: bool = False) -> None:
+    def _save(self, status: Status, causes: dict[str, int] | None = None) -> None:
         manifest, tally = self._manifest, self._tally
         manifest.status = status
         manifest.counts = {
@@ -255,7 +198,7 @@ class _Run:
             "failed": self._given_up + tally.failed,
             "skipped": self._skipped,
             "changed": len(self._survey.recheck.changed),
-            "replaced": self._replaced,
+            "replaced": self._recovered + self.transaction.replaced,
             "refreshed": self._survey.recheck.new_inputs,
             "unchecked": self._survey.recheck.unchecked,
             "chats": self._survey.chats,
@@ -265,4 +208,4 @@ class _Run:
         manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}
         manifest.bottleneck = asdict(self._bottleneck) if self._bottleneck else None
         manifest.notices = tally.readings.notices
-        manifest.save(self._output, describes_folder or self.owns_folder)
+        manifest.save(self._output, describes_folder=self.transaction.owns_folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Signals:
-    """After `defer`, a signal is noted, and raised by `check` or at the exit.
+    """After `defer`, a signal is noted, and raised by `check`, by `resume` or at the exit.
 
     Raised at once, it could fall between the taking of finished blocks and their commit, or into Ray's native code,
     and a second one would cut the clean-up short.
@@ -19,7 +19,7 @@ class Signals:
         handlers = {number: signal.getsignal(number) for number in numbers}
         # None is a handler that Python did not install, and so could not put back.
         self._before = {number: found for number, found in handlers.items() if found not in (None, signal.SIG_IGN)}
-        self._received: int | None = None
+        self._received: signal.Signals | None = None
         return self
 
     def defer(self) -> None:
@@ -27,17 +27,25 @@ class Signals:
         for number in self._before:
             signal.signal(number, self._note)
 
+    def resume(self) -> None:
+        self._restore()
+        self.check()
+
     def check(self) -> None:
-        if self._received == signal.SIGINT:
-            raise KeyboardInterrupt
-        if self._received:
-            raise SystemExit(128 + self._received)
+        if not (number := self._received):
+            return
+        if callable(handler := self._before[number]):
+            handler(number, None)  # the program's own, which usually raises
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
+        self._restore()
         if not isinstance(error, KeyboardInterrupt | SystemExit):
             self.check()
 
+    def _restore(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
     def _note(self, number: int, _: Any) -> None:
-        self._received = self._received or number
+        self._received = self._received or signal.Signals(number)

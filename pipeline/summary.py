@@ -30,6 +30,18 @@ def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, conf
     say(f"Output: {result.output}")
 
 
+def notes_on_results(output: str, counts: dict[str, int], first_unchecked: str, owns_folder: bool) -> list[str]:
+    """What became of the results that were there before."""
+    texts = {
+        "replaced": f"earlier result(s) moved to {output}/replaced.",
+        "refreshed": "result(s) had their input brought up to date, with no generation.",
+        "unchecked": "result(s) were kept but could not be checked, since an image cannot be read, "
+        f"such as {first_unchecked[:300]}",
+    }
+    notes = [f"{counts[name]:,} {text}" for name, text in texts.items() if counts[name]]
+    return notes if owns_folder else [*notes, "No row got a result, so --overwrite discarded nothing."]
+
+
 def _say_counts(result: RunResult, tally: Tally) -> None:
     earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
     say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed.")

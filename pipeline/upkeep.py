@@ -8,6 +8,7 @@ from pipeline import schema
 from pipeline.journal import Merge
 from pipeline.keys import Keys, Mask, keys_of
 from pipeline.output import EMPTY, Output, run_of
+from pipeline.ownership import check_changeable, remove_derived
 from pipeline.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
 from stages.lru import MIB
 
@@ -40,9 +41,15 @@ def rename_results(output: Output, new_ids: dict[str, str]) -> None:
     def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
         return batch.set_column(0, "id", pa.array([new_ids.get(old, old) for old in batch["id"].to_pylist()]))
 
-    for part in output.parts("data"):
-        if any(new_ids.keys() & batch["id"].to_pylist() for batch in output.batches(part, ["id"])):
-            write_batches(output, part, map(renamed, output.batches(part)))
+    parts = [
+        part
+        for part in output.parts("data")
+        if any(new_ids.keys() & batch["id"].to_pylist() for batch in output.batches(part, ["id"]))
+    ]
+    check_changeable(output, parts)
+    remove_derived(output)
+    for part in parts:
+        write_batches(output, part, map(renamed, output.batches(part)))
 
 
 def compact(output: Output, run_id: str) -> None:

@@ -32,7 +32,7 @@ def run_local(
 ):
     """No two replies are equal, and each goes to `generated`. Rows with `failing` ids meet a server that is down."""
 
-    def process(self, progress):
+    def process(self, progress, signals):
         stages, parts = self._job.cpu_stages(Meter()), count(1)
         for table in (block.to_arrow() for work in self._survey.work for block in self._job.read(work, 2)):
             records = fetched(Block.from_arrow(table).records, self._job.fetch(Meter()))
@@ -44,11 +44,11 @@ def run_local(
                     sizes = "".join(f" {picture.width}x{picture.height}" for picture in record.images)
                     record.reply = Reply(f"{record.messages[-1].text}{sizes} #{next(_serial)}", "stop", [1], [2])
                     (generated if generated is not None else []).append(record.reply.text)
-            self._begin()
+            self.transaction.begin()
             table, name = Block(records).to_arrow(), f"part-{self._manifest.run_id}-{next(parts):05}"
             sink.write_part(self._output, self._config.output, name, table)
             self._tally.add(sink.tally_block(table))
-            (after_commit or settle)(self._replacer)
+            (after_commit or settle)(self.transaction._replacer)
 
     with patch.object(_Run, "_process", process):
         return run_as(job_type, echo_config(folder, path, **sections), overwrite)
@@ -61,9 +61,20 @@ def settle(replacer):
 
 @contextmanager
 def before_each_write(action):
-    """Calls `action` before a run's every write or removal. One write may call it more than once."""
-    check = Output._check_claim
-    with patch.object(Output, "_check_claim", lambda self: (self.claim and action(), check(self))):
+    """Calls `action` before each file that a run writes or removes."""
+    writing, remove = Output.writing, Output.remove
+
+    def watched_writing(self, name):
+        if self.claim:
+            action()
+        return writing(self, name)
+
+    def watched_remove(self, name):
+        if self.claim and self.exists(name):
+            action()
+        remove(self, name)
+
+    with patch.multiple(Output, writing=watched_writing, remove=watched_remove):
         yield
 
 

@@ -88,7 +88,7 @@ def test_a_dataset_may_move_to_other_absolute_paths_or_to_a_server(run, tmp_path
     [
         ({"prompt": {"user": "{{ question }} {{ row['the hint'] }}"}}, {"the hint": "other"}),
         ({"generation": {"rank": "options"}}, {"options": ["a", "c"]}),
-        ({}, {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]}),
+        ({}, {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "<image>q"}]}),
     ],
 )
 def test_only_what_reaches_the_model_costs_a_generation(run, sections, read):
@@ -150,6 +150,19 @@ def test_overwrite_discards_nothing_until_it_has_a_result_and_then_all(run, caps
     run(failing=set("ab"), **settings)
     assert (list(stored(run.out)), list(stored(run.out, "errors"))) == (["c"], ["a", "b"])
     assert (on_disk(run.out, "replaced"), list(run.out.glob("scores.*"))) == ([], [])
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_interrupted_run_leaves_each_id_once_for_any_reader(run, overwrite):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    run()
+    with pytest.raises(KeyboardInterrupt):
+        run({"question": "r"}, overwrite=overwrite, after_commit=interrupt)
+    replies = {name: row["response"][0] for name, row in stored(run.out).items()}
+    assert replies == {"a": "r", "b": "r"} | ({} if overwrite else {"c": "q"})
+    assert (manifest(run.out)["status"], run({"question": "r"})) == ("interrupted", 1)
 
 
 def test_results_in_replaced_alone_still_hold_the_folder_to_its_settings(run):

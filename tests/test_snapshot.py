@@ -125,7 +125,7 @@ def test_scores_beside_a_job_meet_no_threshold_and_those_of_a_killed_job_are_ref
     found, gated = [], EVALUATION.model_copy(update={"thresholds": {"contains": 0}})
     job("rqqqq", after_commit=lambda _: found.append(score(job.output, gated)))
     assert (bool(found[0].missed), score(job.output, gated).missed) == (True, [])
-    with killed_at(25, job.output.address):
+    with killed_at(8, job.output.address):
         job("sssss")
     with pytest.raises(UsageError, match="is running, so rows may be missing"):
         score(job.output, EVALUATION)

@@ -79,12 +79,12 @@ class Store(RuleBasedStateMachine):
     def run(self, failing, compact, eager):
         self.attempt(10**6, failing, compact, eager, overwrite=False)
 
-    @rule(step=st.integers(0, 50), **RUNS)
+    @rule(step=st.integers(0, 20), **RUNS)
     def kill_a_run(self, step, failing, compact, eager):
         self.attempt(step, failing, compact, eager, overwrite=False)
 
     @precondition(lambda self: self.committed)
-    @rule(step=st.integers(0, 60), **RUNS)
+    @rule(step=st.integers(0, 30), **RUNS)
     def overwrite(self, step, failing, compact, eager):
         self.attempt(step, failing, compact, eager, overwrite=True)
 
@@ -164,4 +164,4 @@ def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_comp
         store.teardown()
         if not killed:
             break
-    assert 30 < step < 199
+    assert 15 < step < 199
