@@ -17,6 +17,7 @@ from pipeline.sources.listing import list_input
 from pipeline.sources.options import InputOptions
 from pipeline.sources.reading import read_shard
 from pipeline.sources.row import Row, Shard
+from pipeline.terminal import say
 from stages.chat import ends_with_assistant
 from stages.errors import UsageError
 from stages.prompt import PromptOptions
@@ -106,6 +107,8 @@ def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
     _check_columns(survey, config)
     _check_ids(survey, config, ledger)
     suspects = [Work(found.shard, merged(found.suspects), skip=found.skip) for found in shards]
+    if (count := sum(len(part.keys) for part in suspects)) >= _BATCH:
+        say(f"{count:,} row(s) or their image files were touched. Comparing them with their results.")
     survey.recheck.judge(record for part in suspects if len(part.keys) for record in read_records(part, config))
     changed = Index([entries(survey.recheck.changed)])
     for found, part in zip(shards, suspects, strict=True):

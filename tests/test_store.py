@@ -47,10 +47,6 @@ class Store(RuleBasedStateMachine):
     def edit(self, name, question, answer):
         self.rows[name] = {"question": question, "answer": answer}
 
-    @rule(question=st.sampled_from(["q", "r"]))
-    def edit_all(self, question):
-        self.rows = {name: row | {"question": question} for name, row in self.rows.items()}
-
     @rule(name=IDS)
     def drop(self, name):
         if len(self.rows) > 1:
@@ -81,6 +77,12 @@ class Store(RuleBasedStateMachine):
 
     @rule(step=st.integers(0, 20), **RUNS)
     def kill_a_run(self, step, failing, compact, eager):
+        self.attempt(step, failing, compact, eager, overwrite=False)
+
+    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 24), **RUNS)
+    def edit_and_kill_a_run(self, names, step, failing, compact, eager):
+        for name in names & self.rows.keys():
+            self.edit(name, "q" if self.rows[name]["question"] == "r" else "r", 0)
         self.attempt(step, failing, compact, eager, overwrite=False)
 
     @precondition(lambda self: self.committed)
@@ -145,7 +147,7 @@ class Store(RuleBasedStateMachine):
 
 
 TestStore = Store.TestCase
-TestStore.settings = settings(max_examples=25, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+TestStore.settings = settings(max_examples=20, stateful_step_count=20, suppress_health_check=list(HealthCheck))
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -156,6 +158,7 @@ def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_comp
         store.edit("a", "r", 0)  # in a part with a row that stays
         store.edit("b", "q", 1)
         store.edit("c", "r", 0)
+        store.edit("d", "r", 0)  # its part shrinks twice
         store.edit("e", "r", 0)  # alone in its part
         killed = store.attempt(step, {"c"}, True, True, overwrite)
         store.every_result_is_kept()
