@@ -36,7 +36,8 @@ def check_changeable(output: Output, parts: list[str]) -> None:
 
 
 def check_replaceable(output: Output, *names: str) -> None:
-    if foreign := [name for name in names if output.exists(name) and not is_ours(output, name)]:
+    unknown = [name for name in names if output.exists(name) and not is_ours(output, name)]
+    if foreign := list(filter(output.exists, unknown)):  # or a run has just removed its own
         raise UsageError(f"{output} holds {_listed(foreign)}, which panscan did not write and would replace; move it")
 
 
