@@ -16,16 +16,30 @@ _SAVINGS = {
 }
 
 
-def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config) -> None:
+def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config, notes: list[str]) -> None:
     if tally.done + tally.failed:
         _say_counts(result, tally)
         _say_speed(result, tally, bottleneck)
     else:
         given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
         say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
-    if not result.ok:
+    for note in notes:
+        say(note)
+    if result.failed > config.max_failed_fraction * result.rows:
         say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")
+
+
+def notes_on_results(output: str, counts: dict[str, int], first_unchecked: str, owns_folder: bool) -> list[str]:
+    """What became of the results that were there before."""
+    texts = {
+        "replaced": f"earlier result(s) moved to {output}/replaced.",
+        "refreshed": "result(s) had their input brought up to date, with no generation.",
+        "unchecked": "result(s) were kept but could not be checked, since an image cannot be read, "
+        f"such as {first_unchecked[:300]}",
+    }
+    notes = [f"{counts[name]:,} {text}" for name, text in texts.items() if counts[name]]
+    return notes if owns_folder else [*notes, "No row got a result, so --overwrite discarded nothing."]
 
 
 def _say_counts(result: RunResult, tally: Tally) -> None:
