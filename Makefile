@@ -24,7 +24,7 @@ test-all: install
 # The tests that touch transformers, on the oldest release that pyproject.toml accepts.
 test-oldest: install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest transformers==5.19.0
-	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/test_conformance.py tests/test_chats.py $(ARGS)
+	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/stages/engines/transformers/test_conformance.py tests/stages/chat/test_chats.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

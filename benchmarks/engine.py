@@ -18,15 +18,15 @@ import transformers
 from PIL import Image
 
 from benchmarks.shapes import gemma_4b, qwen3_vl_4b
+from stages.core.meter import Meter
+from stages.core.record import Picture, Record
+from stages.core.request import Request
 from stages.engines.options import EngineOptions, GenerationOptions, ModelOptions
-from stages.engines.request import Request
+from stages.engines.transformers.batching.fallback import padded_inputs
 from stages.engines.transformers.engine import Engine
-from stages.engines.transformers.fallback import padded_inputs
-from stages.engines.transformers.loading import choose_dtype
-from stages.engines.transformers.preprocess import Preprocess
-from stages.meter import Meter
-from stages.record import Picture, Record
-from tests.chats import WORDS
+from stages.engines.transformers.model.loading import choose_dtype
+from stages.engines.transformers.processing.preprocess import Preprocess
+from tests.support.chats import WORDS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

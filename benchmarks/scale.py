@@ -15,15 +15,16 @@ import psutil
 from PIL import Image
 
 from benchmarks.timed import NoModelJob, timed_run
-from pipeline import Config, schema
-from pipeline.fingerprint import fingerprint_of
-from pipeline.manifest import Manifest
-from pipeline.output import Output
-from pipeline.read import read_records
+from pipeline import Config
+from pipeline.planning.survey import survey_input
+from pipeline.planning.work import read_records
 from pipeline.sources.reading import read_shard
-from pipeline.survey import survey_input
+from pipeline.store import schema
+from pipeline.store.fingerprint import fingerprint_of
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from stages.core.record import Reply
 from stages.engines.checkpoint import Checkpoint
-from stages.record import Reply
 
 RUN_ID = "20250101T000000-000000"
 

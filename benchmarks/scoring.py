@@ -12,10 +12,10 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from benchmarks.feed import write_photos
-from pipeline import schema
 from pipeline.evaluation.metrics import METRICS
-from tests.echo import stored, write_jsonl
-from tests.outputs import write_output
+from pipeline.store import schema
+from tests.support.echo import stored, write_jsonl
+from tests.support.outputs import write_output
 
 
 def made_up_run(folder: Path, rows: int, photos: list[Path]) -> str:

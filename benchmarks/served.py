@@ -17,7 +17,8 @@ from typing import Any
 from aiohttp import web
 
 from benchmarks.feed import write_photos
-from pipeline import Config, cluster, run
+from pipeline import Config, run
+from pipeline.execution.ray import cluster
 
 ANSWER = {"choices": [{"message": {"role": "assistant", "content": "A photo."}, "finish_reason": "stop"}]}
 

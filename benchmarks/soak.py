@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import psutil
 
-from tests.clusters import Cluster, kill_tree
-from tests.faults import Drill
+from tests.support.clusters import Cluster, kill_tree
+from tests.support.faults import Drill
 
 TARGETS = ["FetchActor", "CpuActor", "EngineActor", "Writer"] * 2 + ["worker node", "driver", "driver, by SIGTERM"]
 

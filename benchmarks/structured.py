@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.workloads import EXAMPLES, SMOLVLM
-from pipeline.config_file import load_config
-from stages.engines.transformers.advance import Advance
-from stages.engines.transformers.constraint import Constraint
-from tests.harness import Harness
+from pipeline.config.loading import load_config
+from stages.engines.transformers.batching.constraint import Constraint
+from stages.engines.transformers.batching.next_token import NextToken
+from tests.support.harness import Harness
 
 spent = [0.0]
 
@@ -25,7 +25,7 @@ def timed(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def main() -> None:
     # The mask, and all that follows the choice of a token, of which the grammar's step is a part.
-    Constraint.__call__, Advance._extend = timed(Constraint.__call__), timed(Advance._extend)
+    Constraint.__call__, NextToken._extend = timed(Constraint.__call__), timed(NextToken._extend)
     schema = load_config([str(EXAMPLES.parent.parent / "configs/tagging.yaml")]).generation.json_schema
     harness = Harness(
         SMOLVLM,

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import Config
-from pipeline.block import Block
-from pipeline.job import Job, Shed
-from pipeline.read import Work
-from pipeline.resources import Plan
+from pipeline.execution.block import Block
+from pipeline.execution.job import DropPixels, Job
+from pipeline.planning.resources import ResourcePlan
+from pipeline.planning.work import Work
 from pipeline.run import run_as
-from stages.decode import Decode
-from stages.fetch import Fetch
-from stages.meter import Meter
-from stages.record import AsyncStage, Record, Reply, Stage
+from stages.core.meter import Meter
+from stages.core.record import AsyncStage, Record, Reply, Stage
+from stages.media.decode import Decode
+from stages.media.fetch import Fetch
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class GatedJob(Job):
     def cpu_stages(self, meter: Meter) -> list[Stage]:
         return self._ready(self.ungated_cpu_stages(meter))
 
-    def engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+    def engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         return self._ready(self.ungated_engine(plan, meter))
 
     def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
         return super().cpu_stages(meter)
 
-    def ungated_engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+    def ungated_engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         return super().engine(plan, meter)
 
     def _ready(self, built: Any) -> Any:
@@ -77,13 +77,13 @@ class NoEngine:
 
 
 class NoEngineJob(GatedJob):
-    def ungated_engine(self, plan: Plan, meter: Meter) -> AsyncStage:
+    def ungated_engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         return NoEngine()
 
 
 class NoModelJob(NoEngineJob):
     def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
-        return [Decode(self.config.decode), Shed(keep_bytes=False)]
+        return [Decode(self.config.decode), DropPixels(keep_bytes=False)]
 
 
 def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:

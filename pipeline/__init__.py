@@ -1,6 +1,6 @@
 """panscan: exact, resumable batch inference for vision-language models."""
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.result import RunResult
 from pipeline.run import run
 

@@ -9,31 +9,32 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pipeline import cluster, ownership, upkeep
-from pipeline.bottleneck import Bottleneck, find_bottleneck
-from pipeline.breaker import Breaker
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.evaluation.score import print_scores, score
-from pipeline.execute import drain
-from pipeline.job import Job
-from pipeline.ledger import Audit, Ledger
-from pipeline.lock import locked
-from pipeline.manifest import Manifest, Status
-from pipeline.output import ROW_SCORES, SCORES, Output
-from pipeline.progress import Progress
-from pipeline.replacement import recover
-from pipeline.resources import Plan, plan_resources
+from pipeline.execution.job import Job
+from pipeline.execution.ray import cluster
+from pipeline.execution.ray.executor import drain
+from pipeline.execution.ray.sink import Sink, Tally
+from pipeline.execution.signals import Signals
+from pipeline.monitoring.bottleneck import Bottleneck, find_bottleneck
+from pipeline.monitoring.circuit_breaker import CircuitBreaker
+from pipeline.monitoring.progress import Progress
+from pipeline.monitoring.summary import notes_on_results, summary
+from pipeline.planning.ledger import Audit, Ledger
+from pipeline.planning.resources import ResourcePlan, plan_resources
+from pipeline.planning.resume import earlier_run, has_results
+from pipeline.planning.survey import survey_input
+from pipeline.planning.transaction import Transaction
 from pipeline.result import RunFailedError, RunResult
-from pipeline.resume import earlier_run, has_results
-from pipeline.signals import Signals
-from pipeline.sink import Sink, Tally
-from pipeline.summary import notes_on_results, summary
-from pipeline.survey import survey_input
+from pipeline.store import ownership, rewriting
+from pipeline.store.lock import locked
+from pipeline.store.manifest import Manifest, Status
+from pipeline.store.output import ROW_SCORES, SCORES, Output
+from pipeline.store.replacement import recover
 from pipeline.terminal import chatter_to, say
-from pipeline.transaction import Transaction
-from stages.address import redact, scheme_of
+from stages.core.errors import UsageError, first_line
 from stages.engines.checkpoint import find_checkpoint
-from stages.errors import UsageError, first_line
+from stages.io.address import redact, scheme_of
 
 _UPLOADED = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's folder, and later deletes it
 
@@ -74,7 +75,7 @@ class _Run:
         self._ledger = Ledger(output, fresh=not earlier, retry_all=config.retry == "all")
         self._survey = survey_input(config, self._ledger)
         if new_ids := self._survey.new_ids:
-            upkeep.rename_results(output, new_ids)
+            rewriting.rename_results(output, new_ids)
             say(f"Note: {len(new_ids):,} stored id(s) held *** for text that is no credential, and are whole again.")
             self._ledger = Ledger(output, fresh=False, retry_all=config.retry == "all")
             self._survey = survey_input(config, self._ledger)
@@ -125,7 +126,7 @@ class _Run:
     def _process(self, progress: Progress, signals: Signals) -> None:
         config, work, tally, run_id = self._config, self._survey.work, self._tally, self._manifest.run_id
         only_retries = all(len(part.keys) == len(part.failed_before) for part in work)
-        breaker = Breaker(config.stop_after_failures)
+        breaker = CircuitBreaker(config.stop_after_failures)
 
         def tick() -> None:
             signals.check()
@@ -135,7 +136,7 @@ class _Run:
                 breaker.check(tally.examples)
 
         with cluster.connected() as attached:
-            from pipeline import graph  # imports Ray, which must come after the cluster's settings
+            from pipeline.execution.ray import graph  # imports Ray, which must come after the cluster's settings
 
             plan = self._plan(attached, progress)
             progress.begin(self._job.checkpoint.name, self._manifest.config["model"]["base_url"], plan, self._log)
@@ -148,8 +149,8 @@ class _Run:
             self._manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
             self._bottleneck = find_bottleneck(tally.readings, plan)
 
-    def _plan(self, attached: bool, progress: Progress) -> Plan:
-        from pipeline import nodes
+    def _plan(self, attached: bool, progress: Progress) -> ResourcePlan:
+        from pipeline.execution.ray import nodes
 
         if attached:
             nodes.await_room(self._config.pools, progress.waiting)

@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from pipeline import cluster
-from tests import servers
+from pipeline.execution.ray import cluster
+from tests.support import servers
 
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
 # Test files run side by side, where niced workers would starve, and spinning threads would hold each other up.
@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives a family's small checkpoint, built once. Any other name is a real model's."""
-    from tests.families import BUILDERS
+    from tests.support.families import BUILDERS
 
     return cache(lambda name: BUILDERS[name](tmp_path_factory.mktemp(name)) if name in BUILDERS else name)
 

@@ -11,8 +11,8 @@ import yaml
 from ray.runtime_env import RuntimeEnv
 
 from pipeline import Config
-from pipeline.config_file import load_config
-from tests.clusters import ROOT
+from pipeline.config.loading import load_config
+from tests.support.clusters import ROOT
 
 
 def documents(name):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from stages.cell import as_text, structured
+from stages.chat.cells import as_text, structured
 
 
 class Case(NamedTuple):

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from pipeline.evaluation.intervals import Score, resampled_sums
 from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.scores import Scores, row_scores, tallies_in
-from pipeline.manifest import Manifest
-from pipeline.output import Output
-from pipeline.snapshot import consistently
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.snapshot import consistently
 from pipeline.terminal import put
-from stages.errors import UsageError
+from stages.core.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pipeline.evaluation.case import Case
 from pipeline.evaluation.choice import chosen
 from pipeline.evaluation.cider import cider
 from pipeline.evaluation.vqa import vqa_accuracy
-from stages.errors import UsageError, first_line
+from stages.core.errors import UsageError, first_line
 
 Floats = NDArray[np.float64]
 _UNSCORED = (0, 0)

@@ -3,7 +3,7 @@
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.evaluation.metrics import METRICS
-from stages.options import Options, Texts
+from stages.core.options import Options, Texts
 
 
 class EvaluationOptions(Options):

@@ -12,16 +12,16 @@ from pipeline.evaluation.intervals import Score, resampled_sums
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.scores import Counts, Group, Scores
-from pipeline.lock import is_held
-from pipeline.manifest import Manifest
-from pipeline.output import ROW_SCORES, SCORES, Output, is_read_only
-from pipeline.ownership import check_replaceable
-from pipeline.snapshot import Snapshot, consistently
+from pipeline.store.lock import is_held
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import ROW_SCORES, SCORES, Output, is_read_only
+from pipeline.store.ownership import check_replaceable
+from pipeline.store.snapshot import Snapshot, consistently
 from pipeline.terminal import put
-from stages.address import redact
-from stages.cell import as_text
-from stages.choices import options_of
-from stages.errors import UsageError, first_line
+from stages.chat.cells import as_text
+from stages.chat.choices import options_of
+from stages.core.errors import UsageError, first_line
+from stages.io.address import redact
 
 _MOST_GROUPS = 1000
 _PRINTED_GROUPS = 40

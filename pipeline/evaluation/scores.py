@@ -11,10 +11,10 @@ from pipeline.evaluation.case import Case
 from pipeline.evaluation.intervals import Score
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
-from pipeline.output import LAST_SCORING, ROW_SCORES, SCORES, Output
-from pipeline.ownership import are_scores
-from pipeline.row_groups import write_tables
-from stages.errors import UsageError
+from pipeline.store.output import LAST_SCORING, ROW_SCORES, SCORES, Output
+from pipeline.store.ownership import are_scores
+from pipeline.store.row_groups import write_tables
+from stages.core.errors import UsageError
 
 _FORMAT_VERSION = 1
 

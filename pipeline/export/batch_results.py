@@ -5,9 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from pipeline.export.destination import Destination
-from pipeline.keys import key_of
-from pipeline.manifest import Manifest
-from pipeline.output import Output
+from pipeline.store.id_index import key_of
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
 
 
 def export_openai(output: Output, destination: Destination) -> str:

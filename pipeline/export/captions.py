@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.export.destination import Destination, Piece, file_name
-from pipeline.keys import key_of, keys_of, merged, repeats
-from pipeline.output import Output
 from pipeline.sources.formats import IMAGE_ENDINGS
-from stages.address import is_web
+from pipeline.store.id_index import key_of, keys_of, merged, repeats
+from pipeline.store.output import Output
+from stages.io.address import is_web
 
 
 def export_txt(output: Output, destination: Destination) -> str:

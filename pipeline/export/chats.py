@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.export.destination import Destination
-from pipeline.output import Output
+from pipeline.store.output import Output
 
 
 def export_transformers(output: Output, destination: Destination) -> str:

@@ -11,9 +11,9 @@ from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
-from pipeline.output import Output
-from stages.address import locate, redact, redact_address, resolve, scheme_of
-from stages.errors import UsageError, first_line
+from pipeline.store.output import Output
+from stages.core.errors import UsageError, first_line
+from stages.io.address import locate, redact, redact_address, resolve, scheme_of
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|]|^\.+$')
 _LONGEST_NAME = 200  # bytes, with room for an ending under the usual 255

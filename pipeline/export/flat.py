@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from pipeline.export.chats import plain_chat
 from pipeline.export.destination import Destination
-from pipeline.manifest import Manifest
-from pipeline.output import Output
-from pipeline.row_groups import write_rows
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.row_groups import write_rows
 
 _RESULT = ["response", "finish_reason", "prompt_tokens", "completion_tokens"]
 _ON_REQUEST = {

@@ -11,12 +11,12 @@ from pipeline.export.destination import Destination
 from pipeline.export.flat import export_csv, export_jsonl, export_parquet
 from pipeline.export.markdown import export_markdown
 from pipeline.export.training import export_chat
-from pipeline.manifest import Manifest
-from pipeline.output import Output
-from pipeline.snapshot import consistently
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.snapshot import consistently
 from pipeline.terminal import say
-from stages.address import redact_address, without_query
-from stages.errors import UsageError
+from stages.core.errors import UsageError
+from stages.io.address import redact_address, without_query
 
 Format = Literal["jsonl", "csv", "parquet", "txt", "openai", "chat", "transformers", "markdown"]
 _BY_ENDING: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.export.destination import Destination, Piece, file_name
-from pipeline.output import Folder, Output
-from stages.errors import UsageError, first_line
+from pipeline.store.output import Folder, Output
+from stages.core.errors import UsageError, first_line
 
 _PAGE = re.compile(r"(.*)#page=(\d+)", re.DOTALL)
 _ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)

@@ -7,19 +7,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline import schema, stored_images
-from pipeline.actors import apply
-from pipeline.config import Config
+from pipeline.config.model import Config
+from pipeline.execution.ray.actors import apply
+from pipeline.export import stored_images
 from pipeline.export.chats import before_reply
 from pipeline.export.destination import Destination
-from pipeline.manifest import Manifest
-from pipeline.output import Output
 from pipeline.result import IncompleteError
-from pipeline.row_groups import write_rows
-from stages.decode import Decode, is_heic
-from stages.meter import Meter
-from stages.pages import is_pdf
-from stages.record import Picture, Record
+from pipeline.store import schema
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.row_groups import write_rows
+from stages.core.meter import Meter
+from stages.core.record import Picture, Record
+from stages.media.decode import Decode, is_heic
+from stages.media.pages import is_pdf
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string()})
 _SCHEMA = pa.schema(

@@ -10,15 +10,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import stored_images
-from pipeline.actors import apply
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.evaluation.scores import row_scores
-from pipeline.output import Folder, Output
+from pipeline.execution.ray.actors import apply
+from pipeline.export import stored_images
 from pipeline.report.overview import Overview
-from stages.decode import Decode
-from stages.meter import Meter
-from stages.record import Picture
+from pipeline.store.output import Folder, Output
+from stages.core.meter import Meter
+from stages.core.record import Picture
+from stages.media.decode import Decode
 
 _MOST_IMAGES = 8  # shown of one row
 _PIXELS = 160_000  # for all of them together

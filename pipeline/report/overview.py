@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pipeline.evaluation.scores import Scores
-from pipeline.manifest import Manifest
-from pipeline.output import RUN_ID, Output
-from pipeline.summary import STAGES
+from pipeline.monitoring.summary import STAGES
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import RUN_ID, Output
 
 _BINS = 8
 

@@ -10,15 +10,15 @@ import jinja2
 
 from pipeline.evaluation.compare import compare, differing_settings
 from pipeline.evaluation.metrics import metric_named
-from pipeline.output import COMPARISON, REPORT, Output, is_read_only
-from pipeline.ownership import check_replaceable
 from pipeline.report.gallery import Entry, entries_of
 from pipeline.report.overview import overview_of
 from pipeline.report.sample import sample
-from pipeline.snapshot import consistently
+from pipeline.store.output import COMPARISON, REPORT, Output, is_read_only
+from pipeline.store.ownership import check_replaceable
+from pipeline.store.snapshot import consistently
 from pipeline.terminal import say
-from stages.address import redact
-from stages.errors import UsageError, first_line
+from stages.core.errors import UsageError, first_line
+from stages.io.address import redact
 
 _ENTRIES = 300
 _GALLERY_BYTES = 17_000_000

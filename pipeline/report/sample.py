@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, zip_longest
 
-from pipeline.keys import key_of
-from pipeline.output import Output
+from pipeline.store.id_index import key_of
+from pipeline.store.output import Output
 
 
 def sample(outputs: list[Output], changed: list[list[str]], size: int) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.formats import is_metadata
 from pipeline.sources.json_rows import too_deep
 from pipeline.sources.openai_batch import is_request, unpack_request

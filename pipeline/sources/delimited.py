@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any, TextIO
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Row
 from pipeline.sources.text import NOT_UTF8, is_utf8, lines_of, opened, too_long
-from stages.errors import RowError
+from stages.core.errors import RowError
 
 _DELIMITERS = ",\t;|"
 _EXCEL_HINT = re.compile(r"sep=(.)\s*")

@@ -7,8 +7,8 @@ from typing import get_args
 
 from pipeline.sources.options import Format
 from pipeline.sources.row import File
-from stages.address import redact_address, without_query
-from stages.errors import UsageError
+from stages.core.errors import UsageError
+from stages.io.address import redact_address, without_query
 
 IMAGE_ENDINGS = frozenset(
     [

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.row import File, Row
-from stages.errors import RowError, first_line
-from stages.pages import count_pdf_pages, count_tiff_pages
+from stages.core.errors import RowError, first_line
+from stages.media.pages import count_pdf_pages, count_tiff_pages
 
 
 def read_image(file: File, config: Config) -> Iterator[Row]:

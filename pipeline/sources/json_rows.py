@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Row
 from pipeline.sources.text import NOT_UTF8, is_utf8, line_rows, opened, too_long
-from stages.errors import RowError
+from stages.core.errors import RowError
 
 _SPACE = re.compile(r"\s*")
 _CHUNK = 2**16

@@ -9,8 +9,8 @@ from typing import Any
 from pipeline.sources.formats import choose, format_of_named
 from pipeline.sources.options import Format, InputOptions
 from pipeline.sources.row import File, Shard
-from stages.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
-from stages.errors import UsageError, first_line
+from stages.core.errors import UsageError, first_line
+from stages.io.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
 
 _IMAGES_PER_SHARD = 4096
 _STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created")

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from stages.compose import ColumnOptions
-from stages.lru import MIB
+from stages.chat.compose import ColumnOptions
+from stages.core.cache import MIB
 
 Format = Literal["images", "csv", "tsv", "jsonl", "json", "urls", "parquet", "webdataset"]
 

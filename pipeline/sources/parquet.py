@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.row import File, Row
-from stages.lru import MIB
+from stages.core.cache import MIB
 
 _BATCH_BYTES = 16 * MIB
 

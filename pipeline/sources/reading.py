@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.columns import Columns
 from pipeline.sources.delimited import read_delimited
 from pipeline.sources.images import read_image
@@ -16,8 +16,8 @@ from pipeline.sources.parquet import read_parquet
 from pipeline.sources.row import File, Row, Shard
 from pipeline.sources.text import read_urls
 from pipeline.sources.webdataset import read_webdataset
-from stages.address import redact, redact_address, redact_widely
-from stages.errors import RowError, UsageError, first_line
+from stages.core.errors import RowError, UsageError, first_line
+from stages.io.address import redact, redact_address, redact_widely
 
 _READERS: dict[Format, Callable[[File, Config], Iterator[Row]]] = {
     "images": read_image,

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
 from pipeline.sources.options import Format
-from stages.address import locate, without_query
+from stages.core.errors import RowError
 from stages.engines.options import GenerationOptions
-from stages.errors import RowError
+from stages.io.address import locate, without_query
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.row import File, Row
-from stages.errors import RowError
-from stages.lru import MIB
+from stages.core.cache import MIB
+from stages.core.errors import RowError
 
 NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8"
 

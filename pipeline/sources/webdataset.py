@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from pipeline.config import Config
+from pipeline.config.model import Config
 from pipeline.sources.formats import IMAGE_ENDINGS
 from pipeline.sources.row import File, Row
-from stages.errors import RowError, first_line
+from stages.core.errors import RowError, first_line
 
 _TEXT_ENDINGS = ("txt", "text", "caption", "cls", "json")
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from stages.engines.request import Request
-from stages.errors import RowError
-from stages.meter import Meter
-from stages.record import Record, Reply
+from stages.core.errors import RowError
+from stages.core.meter import Meter
+from stages.core.record import Record, Reply
+from stages.core.request import Request
 
 
 class EngineDiedError(Exception):

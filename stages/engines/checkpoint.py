@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stages.core.errors import UsageError, first_line
 from stages.engines.digest import digests_of
 from stages.engines.options import ModelOptions
-from stages.errors import UsageError, first_line
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from stages.engines.grammar import check_grammar, grammar_of
-from stages.options import Options, Texts
+from stages.core.grammar import check_grammar, grammar_of
+from stages.core.options import Options, Texts
 
 
 class ModelOptions(Options):

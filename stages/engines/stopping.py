@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from stages.core.record import FinishReason, Reply
+from stages.core.request import Request
 from stages.engines.repetition import is_looping
-from stages.engines.request import Request
-from stages.record import FinishReason, Reply
 
 # Tokens decoded ahead of those that matter. A tokenizer may drop the space that starts a text, or split a character.
 _CONTEXT = 6

@@ -9,11 +9,11 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from stages.address import redact, redact_address
+from stages.core.errors import RowError, UsageError, first_line
+from stages.core.meter import Meter
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.errors import RowError, UsageError, first_line
-from stages.meter import Meter
-from stages.web import StatusError, WebOptions, with_retries
+from stages.io.address import redact, redact_address
+from stages.io.http import StatusError, WebOptions, with_retries
 
 _LONGEST_WAIT = 120  # seconds
 

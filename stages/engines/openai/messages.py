@@ -5,14 +5,14 @@ import io
 from collections.abc import Hashable
 from typing import Any
 
-from stages.conversation import Text
+from stages.core.cache import MIB, Lru
+from stages.core.conversation import Text
+from stages.core.errors import RowError
+from stages.core.record import Picture, Record
+from stages.core.request import Request
 from stages.engines.options import GenerationOptions
-from stages.engines.request import Request
-from stages.engines.views import View, views_of
-from stages.errors import RowError
-from stages.lru import MIB, Lru
-from stages.pan_and_scan import BEFORE_CROPS, BEFORE_IMAGE
-from stages.record import Picture, Record
+from stages.media.pan_and_scan import BEFORE_CROPS, BEFORE_IMAGE
+from stages.media.views import View, views_of
 
 _CACHE_BYTES = 64 * MIB
 _AS_THEY_ARE = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png"}

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
+from stages.core.cache import Lru
+from stages.core.meter import Meter
+from stages.core.record import Reply
+from stages.core.request import Layout, Request
 from stages.engines.base import BaseEngine
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.engines.request import Layout, Request
 from stages.engines.stopping import Stopping
-from stages.engines.transformers.advance import Advance
-from stages.engines.transformers.attention import UnsupportedError
-from stages.engines.transformers.constraint import Constraint
-from stages.engines.transformers.continuous import ContinuousBatching
-from stages.engines.transformers.cpu_kernels import prepack
-from stages.engines.transformers.eligibility import fast_runner
-from stages.engines.transformers.fallback import PaddedBatches
-from stages.engines.transformers.loading import load_model, load_tokenizer
-from stages.engines.transformers.sampling import Sampler
-from stages.engines.transformers.sequence import Completion, Sequence
-from stages.lru import Lru
-from stages.meter import Meter
-from stages.record import Reply
+from stages.engines.transformers.batching.constraint import Constraint
+from stages.engines.transformers.batching.continuous import ContinuousBatching
+from stages.engines.transformers.batching.eligibility import fast_runner
+from stages.engines.transformers.batching.fallback import PaddedBatches
+from stages.engines.transformers.batching.next_token import NextToken
+from stages.engines.transformers.batching.sampler import Sampler
+from stages.engines.transformers.batching.sequence import Completion, Sequence
+from stages.engines.transformers.model.attention import UnsupportedError
+from stages.engines.transformers.model.cpu_kernels import prepack
+from stages.engines.transformers.model.loading import load_model, load_tokenizer
 
 _FALLBACK_BATCH = 8
 _REMEMBERED_TOKENS = 2**20  # of replies, for requests that come again
@@ -42,7 +42,7 @@ class Engine(BaseEngine):
         self._pad_token = tokenizer.pad_token_id or 0
         self._stopping = Stopping.of(tokenizer, model.generation_config.eos_token_id)
         constraint = Constraint(tokenizer, self._stopping.stop_tokens)
-        self._advance = Advance(constraint, Sampler(model.generation_config.repetition_penalty), self._stopping)
+        self._advance = NextToken(constraint, Sampler(model.generation_config.repetition_penalty), self._stopping)
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._answers: Lru[tuple[bytes, str], Future[Completion]] = Lru(_REMEMBERED_TOKENS)
         self._own_attention = model.config.get_text_config()._attn_implementation

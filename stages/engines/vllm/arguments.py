@@ -9,10 +9,10 @@ from typing import Any
 from vllm import AsyncEngineArgs
 from vllm.config import StructuredOutputsConfig
 
+from stages.core.cache import GIB
+from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.errors import UsageError
-from stages.lru import GIB
 
 # One engine never spans machines, so it needs no address but loopback. The user's own environment comes first.
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (

@@ -14,12 +14,12 @@ from vllm.utils.jsontree import json_map_leaves
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
+from stages.core.errors import RowError, UsageError, first_line
+from stages.core.meter import Meter
+from stages.core.record import Reply
+from stages.core.request import Array, Request
 from stages.engines.base import Activity, BaseEngine, EngineDiedError, row_seed
-from stages.engines.request import Array, Request
 from stages.engines.stopping import Stopping
-from stages.errors import RowError, UsageError, first_line
-from stages.meter import Meter
-from stages.record import Reply
 
 
 class VllmEngine(BaseEngine):

@@ -15,13 +15,13 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.utils.jsontree import json_iter_leaves
 
-from stages.engines.request import Array
-from stages.engines.transformers.features import mismatch
-from stages.engines.transformers.preprocess import Preprocess
-from stages.engines.views import View, views_of
-from stages.errors import RowError, UsageError, first_line
-from stages.lru import MIB, Lru
-from stages.record import Record
+from stages.core.cache import MIB, Lru
+from stages.core.errors import RowError, UsageError, first_line
+from stages.core.record import Record
+from stages.core.request import Array
+from stages.engines.transformers.model.vision import mismatch
+from stages.engines.transformers.processing.preprocess import Preprocess
+from stages.media.views import View, views_of
 
 _CACHE_BYTES = 128 * MIB
 

@@ -1,0 +1,83 @@
+"""`panscan show`: an output's rows, for reading."""
+
+import textwrap
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.snapshot import consistently
+from pipeline.terminal import put, say, visible
+from stages.core.errors import UsageError
+
+
+def show_results(output: Output, limit: int) -> None:
+    def read(rows: Output) -> tuple[list[str], list[str]]:
+        notes: list[str] = []
+        return list(_results(rows, limit, notes)), notes
+
+    lines, notes = consistently([output], read)
+    for line in lines:
+        put(line)
+    for note in notes:
+        say(note)
+
+
+def show_row(output: Output, row_id: str) -> None:
+    put("\n".join(consistently([output], lambda rows: list(_row(rows, row_id)))))
+
+
+def _results(output: Output, limit: int, notes: list[str]) -> Iterator[str]:
+    manifest = Manifest.require(output)
+    results = output.rows("data", ["id", "response", "finish_reason"])
+    for row in islice(results, limit or None):
+        yield row["id"] + ("" if row["finish_reason"] == "stop" else f"  [cut: {row['finish_reason']}]")
+        yield textwrap.indent(row["response"], "  ")
+    failures = output.rows("errors", ["id", "stage", "error", "message"])
+    for row in islice(failures, limit or None):
+        yield f"{row['id']}  [failed in {row['stage']}: {row['error']}]"
+        yield textwrap.indent(row["message"], "  ")
+    if next(results, None) or next(failures, None):
+        notes.append("There are more rows: --limit 0 shows them all.")
+    if manifest.status != "finished":
+        notes.append(f"The last run is not finished: its status is {manifest.status}.")
+
+
+def _row(output: Output, row_id: str) -> Iterator[str]:
+    if row := output.find("data", row_id):
+        yield from _result(row)
+    elif row := output.find("errors", row_id):
+        yield f"{row['id']} failed in {row['stage']}: {row['error']}" + (" (may pass)" if row["retryable"] else "")
+        yield _section("Cause", row["message"])
+    else:
+        some = ", ".join(row["id"] for row in islice(output.rows("data", ["id"]), 3))
+        raise UsageError(f"{output} has no row {row_id!r}" + (f"; its ids are like {some}" if some else ""))
+    if row["input"] != "{}":
+        yield _section("Other columns", row["input"])
+
+
+def _result(row: dict[str, Any]) -> Iterator[str]:
+    yield row["id"]
+    infos = iter(row["image_info"])
+    lines = []
+    for message in row["messages"]:
+        lines.append(f"{message['role']}:")
+        for part in message["content"]:
+            if part["type"] == "text":
+                lines.append(textwrap.indent(part["text"], "  "))
+                continue
+            info = next(infos)
+            lines.append(f"  [image {part['image']}, {info['width']}x{info['height']}]")
+            lines += [f"    crop {box}" for box in info["crops"]]
+    yield _section("Conversation", "\n".join(lines))
+    yield _section(f"Prompt ({_tokens(row['prompt_tokens'])} with its images)", visible(row["prompt"]))
+    yield _section(f"Reply ({_tokens(row['completion_tokens'])}, ended by {row['finish_reason']})", row["response"])
+
+
+def _tokens(count: int | None) -> str:
+    return "uncounted tokens" if count is None else f"{count:,} tokens"
+
+
+def _section(title: str, body: str) -> str:
+    return f"\n{title}\n{textwrap.indent(body, '  ')}"

@@ -1,0 +1,54 @@
+"""A job's settings. Each section is defined beside the code that it steers."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from pipeline.config.engine_keys import check_support
+from pipeline.evaluation.options import EvaluationOptions
+from pipeline.planning.resources import ResourceOptions
+from pipeline.sources.options import InputOptions
+from pipeline.store.output import OutputOptions
+from stages.chat.prompt import PromptOptions
+from stages.core.options import Options
+from stages.engines.options import GenerationOptions, ModelOptions
+from stages.media.decode import DecodeOptions
+from stages.media.fetch import FetchOptions
+from stages.media.pan_and_scan import PanAndScanOptions
+
+
+class Config(Options):
+    input: InputOptions
+    prompt: PromptOptions = PromptOptions()
+    model: ModelOptions
+    pan_and_scan: PanAndScanOptions = PanAndScanOptions()
+    generation: GenerationOptions = GenerationOptions()
+    output: OutputOptions
+    evaluation: EvaluationOptions = EvaluationOptions()
+    fetch: FetchOptions = FetchOptions()
+    decode: DecodeOptions = DecodeOptions()
+    resources: ResourceOptions = ResourceOptions()
+    max_failed_fraction: float = Field(0.5, ge=0, le=1)
+    retry: Literal["all", "retryable"] = "all"
+    stop_after_failures: int = Field(200, ge=0)
+
+    @model_validator(mode="after")
+    def _fits_its_engine(self) -> "Config":
+        check_support(self)
+        return self
+
+    @property
+    def pools(self) -> ResourceOptions:
+        """The resources to plan with. A server needs no GPU of ours, and one actor can keep it full."""
+        if self.model.engine != "openai":
+            return self.resources
+        actors, at_hand = self.resources.engine_actors or 1, 2 * self.resources.concurrency
+        return self.resources.model_copy(update={"gpus_per_engine": 0, "engine_actors": actors, "max_batch": at_hand})
+
+    def named_columns(self) -> set[str]:
+        """The input's columns that sections other than `input` name."""
+        return self.prompt.columns() - {"row"} | self.kept_columns().keys()
+
+    def kept_columns(self) -> dict[str, str]:
+        """Those that are read back from a row's `input`, each with the key that names it."""
+        return self.evaluation.columns() | dict.fromkeys(self.generation.rank, "generation.rank")

@@ -1,0 +1,72 @@
+"""Finds the row that kills its actor each time, and spares its neighbours.
+
+Ray gives a restarted actor the blocks that it died with, first, and for ever. So such an actor notes in the cluster's
+store what it is about to do, and strikes the note out afterwards. A block whose note is still there runs alone, after
+another death row by row, and a row that has died twice by itself fails. An actor that never died pays nothing.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ray.experimental import internal_kv
+
+from pipeline.store.id_index import key_of
+from stages.core.errors import RowError
+from stages.core.record import Record
+
+_DEATHS_ALONE = 2
+
+
+class CrashIsolation:
+    def __init__(self, run_id: str, stage: str, calls: int) -> None:
+        self._prefix = f"panscan/{run_id}/{stage}/".encode()
+        self._stage = stage
+        self._watched = 2 * (calls + 1)  # twice the blocks that an actor holds
+        self._deaths_together = 2 if calls > 1 else 1
+        self._turn = threading.Lock()
+        self._running = 0
+        self._quiet = threading.Condition()
+
+    def process(self, records: list[Record], work: Callable[[list[Record]], None]) -> None:
+        self._watched -= 1
+        block = self._prefix + b"block/" + key_of(records[0].id)
+        if self._watched < 0:
+            with self._turn_to_run(alone=False):
+                return work(records)
+        with self._turn_to_run(alone=bool(deaths := _deaths(block))), _noted(block):
+            if deaths < self._deaths_together:
+                return work(records)
+            for record in records:
+                if _deaths(row := self._prefix + key_of(record.id)) >= _DEATHS_ALONE:
+                    record.fail(self._stage, RowError("crashed", "the actor died each time that it worked on this row"))
+                elif not record.failure:
+                    with _noted(row):
+                        work([record])
+        return None
+
+    @contextmanager
+    def _turn_to_run(self, alone: bool) -> Iterator[None]:
+        with self._turn, self._quiet:
+            if alone:
+                self._quiet.wait_for(lambda: not self._running)
+                yield
+                return
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._quiet:
+                self._running -= 1
+                self._quiet.notify_all()
+
+
+def _deaths(key: bytes) -> int:
+    return int(internal_kv._internal_kv_get(key) or 0)
+
+
+@contextmanager
+def _noted(key: bytes) -> Iterator[None]:
+    internal_kv._internal_kv_put(key, str(_deaths(key) + 1).encode())
+    yield
+    internal_kv._internal_kv_del(key)

@@ -1,0 +1,103 @@
+"""The job as a Ray Data graph.
+
+read ─► skip finished ─► fetch ─► decode ─► render ─► pan and scan ─► preprocess ─► generate ─► (pipeline.execution.ray.sink)
+Ray tasks                I/O actors └──────────────── CPU actors ────────────────┘  GPU actors
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+
+from pipeline.execution.job import Job
+from pipeline.execution.ray.actors import ActorConfig, ManyAtOnce, RowByRow
+from pipeline.planning.resources import Pool, ResourcePlan
+from pipeline.planning.work import Work
+
+# By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
+_ONE_CORE_OF_IMAGES = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def build(job: Job, work: list[Work], plan: ResourcePlan, run_id: str, eager: bool) -> ray.data.Dataset:
+    def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
+        strategy = ray.data.ActorPoolStrategy(
+            min_size=pool.actors,
+            max_size=pool.most,
+            max_concurrent_calls_per_actor=pool.calls,
+            max_tasks_in_flight_per_actor=pool.calls + 1,
+            enable_true_multi_threading=pool.calls > 1,
+        )
+        return rows.map_batches(
+            actor,
+            fn_constructor_args=(
+                stages,
+                ActorConfig(run_id, _STAGE_NAMES[actor], pool.calls, eager, job.config.stop_after_failures),
+            ),
+            compute=strategy,
+            num_cpus=pool.cpus,
+            batch_size=1,  # one block
+            batch_format="pyarrow",
+            **more,
+        )
+
+    source = _Source(job, work, plan.block_rows)
+    readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
+    with ray.data.DataContext.current(_context()):
+        rows = ray.data.read_datasource(
+            source, override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
+        )
+        rows = through(rows, FetchActor, job.fetch, plan.fetch)
+        rows = through(rows, CpuActor, job.cpu_stages, plan.cpu, runtime_env={"env_vars": _ONE_CORE_OF_IMAGES})
+        return through(rows, EngineActor, partial(job.engine, plan), plan.engine, num_gpus=plan.gpus_per_engine)
+
+
+# Ray shows these names in its dashboard and as process titles.
+class FetchActor(ManyAtOnce): ...
+
+
+class CpuActor(RowByRow): ...
+
+
+class EngineActor(ManyAtOnce): ...
+
+
+_STAGE_NAMES: dict[type, str] = {FetchActor: "fetch", CpuActor: "preprocess", EngineActor: "generate"}
+
+
+class _Source(ray.data.Datasource):
+    def __init__(self, job: Job, work: list[Work], block_rows: int) -> None:
+        super().__init__()
+        # Ray asks for the function's name when a task is over 1 MiB, as it is for a file of 65,000 rows.
+        self._reads = [update_wrapper(partial(_read, part, job, block_rows), _read) for part in work]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(read, unknown) for read in self._reads]
+
+
+def _read(work: Work, job: Job, block_rows: int) -> Iterator[pa.Table]:
+    return (block.to_arrow() for block in job.read(work, block_rows))
+
+
+def _context() -> ray.data.DataContext:
+    context = ray.data.DataContext.get_current().copy()
+    context.target_max_block_size = 1  # every block is over this, so none waits to be merged with the next
+    context.enable_fallback_to_arrow_object_ext_type = False
+    context.raise_original_map_exception = True
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # a model can take longer than any limit to download
+    # A pool grows when all its calls are taken. Ray's default wants a deeper queue than we let an actor have.
+    context.autoscaling_config = replace(context.autoscaling_config, actor_pool_util_upscaling_threshold=1.0)
+    return context

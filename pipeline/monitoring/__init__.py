@@ -1,0 +1,1 @@
+"""What is counted while a job runs: progress, the circuit breaker, and the summary."""

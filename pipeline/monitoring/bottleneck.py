@@ -1,0 +1,45 @@
+"""Reads from a run's times what held it back."""
+
+from dataclasses import dataclass
+
+from pipeline.planning.resources import ResourcePlan
+from stages.core.meter import Readings
+
+_CPU_STAGES = ("decode", "render", "pan_and_scan", "preprocess")
+_BUSY = 0.85
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    working_seconds: float  # from an engine's first row to its last
+    engine_busy: float  # the share of that in which it had work
+    stage: str
+    advice: str
+
+
+def find_bottleneck(readings: Readings, plan: ResourcePlan) -> Bottleneck | None:
+    seconds, counts = readings.seconds.copy(), readings.counts.copy()
+    if not seconds["generate"]:
+        return None
+    span = seconds["generate"] + seconds["engine_idle"]
+    busy = seconds["generate"] / span
+    if busy >= _BUSY:
+        stage, advice = "generate", "add GPUs, or nodes; resources.engine_actors follows them"
+        if counts["requests_queued"] > counts["requests"] / 2:
+            advice = "if the server has room, raise resources.concurrency or resources.requests_per_minute"
+        elif counts["requests"]:
+            advice = "the server could be sent more at once: on a long run, raise resources.cpu_actors"
+        elif counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
+            advice = "rows waited for the KV cache: raise resources.kv_cache_gb, or lower generation.max_new_tokens"
+        elif counts["steps_at_max_batch"] > counts["decode_steps"] / 2 and seconds["generate.decode"] > span / 2:
+            advice = "the batch was full: raise resources.max_batch"
+    else:
+        # A fetch actor counts as loaded while any download is open, so it is the cause only if the others are not.
+        cpu = sum(seconds[name] for name in _CPU_STAGES) / plan.cpu.most
+        fetch, read = seconds["fetch"] / plan.fetch.actors, seconds["read"] / plan.readers
+        _, stage, advice = max(
+            (cpu, "preprocess", "raise resources.cpu_actors, with a core for each"),
+            (_BUSY * fetch, "fetch", "raise fetch.per_host, fetch.concurrency or resources.fetch_actors"),
+            (read, "read", "give input.path more, smaller files, which are read side by side"),
+        )
+    return Bottleneck(round(span / plan.engine.most, 3), round(busy, 3), stage, advice)

@@ -1,0 +1,69 @@
+"""What a person reads at the end of a run."""
+
+from pipeline.config.model import Config
+from pipeline.execution.ray.sink import Tally
+from pipeline.monitoring.bottleneck import Bottleneck
+from pipeline.result import RunResult
+from pipeline.terminal import say
+
+STAGES = ("read", "fetch", "decode", "render", "pan_and_scan", "preprocess", "generate", "write")
+_SAVINGS = {
+    "fetches_saved": "fetches",
+    "preprocessing_saved": "preprocessed images",
+    "tiles_reused": "encoded tiles",
+    "prompt_tokens_reused": "prompt tokens",
+    "replies_reused": "whole replies",
+}
+
+
+def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config, notes: list[str]) -> None:
+    if tally.done + tally.failed:
+        _say_counts(result, tally)
+        _say_speed(result, tally, bottleneck)
+    else:
+        given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
+        say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
+    for note in notes:
+        say(note)
+    if result.failed > config.max_failed_fraction * result.rows:
+        say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
+    say(f"Output: {result.output}")
+
+
+def notes_on_results(output: str, counts: dict[str, int], first_unchecked: str, owns_folder: bool) -> list[str]:
+    """What became of the results that were there before."""
+    texts = {
+        "replaced": f"earlier result(s) moved to {output}/replaced.",
+        "refreshed": "result(s) had their input brought up to date, with no generation.",
+        "unchecked": "result(s) were kept but could not be checked, since an image cannot be read, "
+        f"such as {first_unchecked[:300]}",
+    }
+    notes = [f"{counts[name]:,} {text}" for name, text in texts.items() if counts[name]]
+    return notes if owns_folder else [*notes, "No row got a result, so --overwrite discarded nothing."]
+
+
+def _say_counts(result: RunResult, tally: Tally) -> None:
+    earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
+    say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed.")
+    for cause, count in tally.causes.most_common():
+        say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
+    if cut := tally.readings.counts.get("ended_by_length"):
+        say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
+    if loops := tally.readings.counts.get("ended_by_repetition"):
+        say(f"{loops:,} of the replies fell into a loop, and were ended early.")
+    if again := tally.readings.counts.get("second_tries"):
+        say(f"{again:,} row(s) had a second try.")
+
+
+def _say_speed(result: RunResult, tally: Tally, bottleneck: Bottleneck | None) -> None:
+    if not bottleneck:
+        say(f"Time: {result.seconds:,.1f} s.")
+        return
+    counts, seconds, working = tally.readings.counts, tally.readings.seconds, max(bottleneck.working_seconds, 1e-3)
+    speed = f"{tally.done / working:,.2f} rows/s and {counts.get('completion_tokens', 0) / working:,.1f} new tokens/s"
+    say(f"Time: {result.seconds:,.1f} s, of which {working:,.1f} s after start-up, at {speed}.")
+    say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in STAGES if name in seconds) + ".")
+    if saved := [f"{counts[name]:,} {what}" for name, what in _SAVINGS.items() if counts.get(name)]:
+        say(f"Reused: {', '.join(saved)}.")
+    say(f"The engine was busy {bottleneck.engine_busy:.0%} of the time.")
+    say(f"Bottleneck: {bottleneck.stage}; {bottleneck.advice}.")

@@ -1,0 +1,1 @@
+"""Works out which rows need doing, and with what resources."""

@@ -1,0 +1,117 @@
+"""Sizes the actor pools to the cluster, and refuses sizes with which Ray would wait for ever."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from stages.core.errors import UsageError
+from stages.engines.options import EngineOptions
+
+_READER_CPUS = 0.25
+_LEAST_CPUS_PER_ACTOR = 0.2
+_CPU_ACTORS_PER_ENGINE = 8  # the most that a pool grows to by default
+
+_Count = Annotated[int, Field(ge=1)]
+_Size = _Count | tuple[_Count, _Count] | None
+
+
+class ResourceOptions(EngineOptions):
+    fetch_actors: _Count | None = None
+    cpu_actors: _Size = None
+    engine_actors: _Size = None
+    block_rows: _Count | None = None
+    wait_minutes: float = Field(30, ge=0)
+
+    @field_validator("cpu_actors", "engine_actors")
+    @classmethod
+    def _least_first(cls, size: _Size) -> _Size:
+        if isinstance(size, tuple) and size[0] > size[1]:
+            raise ValueError("a range is [least, most]")
+        return size
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float = 0
+
+
+@dataclass(frozen=True)
+class Pool:
+    actors: int  # at the start
+    most: int
+    calls: int  # blocks that each actor works on at once
+    cpus: float  # that each one reserves
+
+
+@dataclass(frozen=True)
+class ResourcePlan:
+    readers: int
+    reader_cpus: float
+    fetch: Pool
+    cpu: Pool
+    engine: Pool
+    gpus_per_engine: float
+    engine_threads: int
+    block_rows: int
+    engines_waiting: int  # for GPUs that the cluster does not have yet
+
+
+def gpus_per_engine(options: ResourceOptions, nodes: list[Node]) -> float:
+    return float(any(node.gpus for node in nodes)) if options.gpus_per_engine is None else options.gpus_per_engine
+
+
+def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int, can_grow: bool = False) -> ResourcePlan:
+    cpus, share = sum(node.cpus for node in nodes), gpus_per_engine(options, nodes)
+    block_rows = options.block_rows or (32 if share else 8)
+    blocks = math.ceil(rows / block_rows)
+    hosts = [node for node in nodes if node.cpus] or nodes
+    room = sum(_engines_on(node, share) for node in nodes) if share else len(hosts)
+    engines, most_engines = _range(options.engine_actors or max(1, min(room, blocks)))
+    if share and engines > room and not can_grow:
+        raise UsageError(
+            f"resources: {engines} engine actor(s) with {share:g} GPU each would wait for ever on a cluster with "
+            f"{sum(node.gpus for node in nodes):g} GPU(s); lower resources.engine_actors or resources.gpus_per_engine"
+        )
+
+    readers = max(2, int(cpus) // 16)
+    free = cpus - math.ceil(readers * _READER_CPUS)
+    fetchers = options.fetch_actors or min(math.ceil(cpus / 16) or 1, blocks)
+    # With no GPU the engine needs the cores, and preparing a row costs far less than answering it.
+    spare = max(1, min(int(free - fetchers - engines if share else cpus / 8), blocks))
+    grown = max(spare, _CPU_ACTORS_PER_ENGINE * most_engines) if share and most_engines > engines else spare
+    workers, most_workers = _range(options.cpu_actors or (spare, grown))
+    actors = fetchers + workers + (min(engines, room) if share else engines)
+    if actors * _LEAST_CPUS_PER_ACTOR > free:
+        raise UsageError(
+            f"resources: {actors} actors ({fetchers} fetch, {workers} CPU, {engines} engine) would leave a cluster of "
+            f"{cpus:g} CPU(s) nothing to read with, and the job would hang; "
+            f"it has room for {max(0, int(free / _LEAST_CPUS_PER_ACTOR))}"
+        )
+
+    each = 100 // math.ceil(actors / free) / 100  # even shares pack well on any node
+    threads = 2 if share else int(min(node.cpus for node in hosts)) // math.ceil(most_engines / len(hosts))
+    # A block leaves only with its slowest row, so the engine needs many more rows at hand than it has slots.
+    calls = max(8, math.ceil(2 * options.batch_limit(gpu=share > 0) / block_rows))
+    return ResourcePlan(
+        readers=readers,
+        # A pool that grows may take every CPU, so readers then ask for none. Nor does an engine that has a GPU.
+        reader_cpus=0 if (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
+        fetch=Pool(fetchers, fetchers, 16, each),
+        cpu=Pool(workers, most_workers, 1, each),
+        engine=Pool(engines, most_engines, calls, 0 if share else each),
+        gpus_per_engine=share,
+        engine_threads=options.engine_threads or max(1, threads),
+        block_rows=block_rows,
+        engines_waiting=max(0, engines - room) if share else 0,
+    )
+
+
+def _engines_on(node: Node, share: float) -> int:
+    return int(node.gpus // share) if share > 1 else int(node.gpus) * int(1 / share)
+
+
+def _range(size: int | tuple[int, int]) -> tuple[int, int]:
+    return size if isinstance(size, tuple) else (size, size)

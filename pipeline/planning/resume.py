@@ -1,0 +1,60 @@
+"""Whether a run may go on from what its output folder holds."""
+
+import json
+
+from pipeline.config.model import Config
+from pipeline.store.manifest import Manifest, resolved
+from pipeline.store.output import Output
+from stages.core.errors import UsageError
+from stages.engines.checkpoint import Checkpoint
+from stages.engines.digest import digests_of
+
+_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
+_MAY_MOVE = ("model.base_url", "model.api_key_env")
+
+
+def has_results(output: Output) -> bool:
+    return bool(output.parts("data") or output.parts("replaced"))
+
+
+def earlier_run(output: Output, config: Config, overwrite: bool) -> tuple[Manifest, Checkpoint] | None:
+    """The run to go on from and the model to go on with, if the folder has rows to keep."""
+    manifest = Manifest.load(output)
+    if manifest is None and (has_results(output) or output.parts("errors")):
+        raise UsageError(f"output.path: {output} holds parquet files that are not panscan's; choose another folder")
+    if manifest is None or overwrite:
+        return None
+    # An earlier run's commit stands, so a model that has moved on the hub does not mix into its folder.
+    checkpoint = manifest.checkpoint
+    if folder := config.model.folder:
+        checkpoint = Checkpoint(folder, files=digests_of(folder))
+    changes = _changes(manifest, config, checkpoint.files if folder else None)
+    if not has_results(output) and (changes or not output.parts("errors")):
+        return None
+    if changes:
+        raise UsageError(
+            f"{output} holds results from other settings: {'; '.join(changes)}. "
+            "Choose another output.path, or pass --overwrite to discard them"
+        )
+    return manifest, checkpoint
+
+
+def _changes(manifest: Manifest, config: Config, files: dict[str, str] | None) -> list[str]:
+    # Validating fills in any key that was added since the folder was written.
+    then, now = Config.model_validate(manifest.config).model_dump(mode="json"), resolved(config)
+    changes = {
+        f"{section}.{key}": f"{section}.{key} was {json.dumps(then[section][key])} and is now {json.dumps(value)}"
+        for section in now
+        if isinstance(now[section], dict)
+        for key, value in now[section].items()
+        if f"{section}.{key}".startswith(_CHANGE_RESULTS)
+        and f"{section}.{key}" not in _MAY_MOVE
+        and then[section][key] != value
+    }
+    if files is not None and (before := manifest.model_files) is not None:
+        if not (differing := sorted(name for name in files | before if files.get(name) != before.get(name))):
+            changes.pop("model.name", None)  # a copy
+        else:
+            names = ", ".join(differing[:3]) + (", …" if len(differing) > 3 else "")
+            changes.setdefault("model.name", f"the checkpoint at model.name has changed, in {names}")
+    return list(changes.values())

@@ -1,0 +1,88 @@
+"""The changes that one run makes to what its folder held, in an order that a kill may cut anywhere."""
+
+from collections.abc import Callable
+
+from pipeline.planning.ledger import Ledger
+from pipeline.planning.recheck import Recheck
+from pipeline.planning.resume import has_results
+from pipeline.store import ownership, rewriting
+from pipeline.store.journal import Replacement
+from pipeline.store.output import Output
+from pipeline.store.replacement import Replacer
+
+
+class Transaction:
+    def __init__(
+        self,
+        output: Output,
+        run_id: str,
+        ledger: Ledger,
+        recheck: Recheck,
+        has_work: bool,
+        announce: Callable[[], None],
+    ) -> None:
+        """`announce` saves the run's manifest, as running."""
+        self._output = output
+        self._run_id = run_id
+        self._ledger = ledger
+        self._recheck = recheck
+        self._changes_rows = has_work or bool(recheck.new_inputs) or ledger.has_errors_to_drop
+        self._announce = announce
+        self._overwrites = ledger.fresh and has_results(output)
+        self._replacer: Replacer | None = None
+        self.begun = False
+        rewritten = output.parts("data") if ledger.fresh else [*recheck.changed_parts, *recheck.stale_parts]
+        ownership.check_changeable(output, [*rewritten, *output.parts("errors")])
+
+    @property
+    def owns_folder(self) -> bool:
+        """Under `--overwrite`, the folder is the earlier run's until this one has committed a result."""
+        return bool(self._replacer and self._replacer.overwrote) if self._overwrites else self.begun
+
+    @property
+    def replaced(self) -> int:
+        return self._replacer.moved if self._replacer else 0
+
+    def refresh(self) -> None:
+        """Brings the results that stay up to date, which needs no model."""
+        if self._recheck.stale_parts:
+            self.begin()
+            self._recheck.refresh()
+
+    def begin(self) -> None:
+        """Must come before the first commit. Until then, a model that cannot be loaded leaves the folder as it was."""
+        if self.begun:
+            return
+        rewriting.tidy(self._output)
+        if self._ledger.fresh and not self._overwrites:  # errors under other settings must not pass for these
+            self._ledger.drop_errors()
+        self.begun = True
+        self._announce()  # before scores go, so that whoever is saving them can tell
+        if not self._overwrites:
+            if self._changes_rows:
+                ownership.remove_derived(self._output)
+            self._ledger.drop_errors()
+        if self._overwrites or len(self._recheck.changed):
+            (note := Replacement(run_id=self._run_id, overwrite=self._overwrites)).save(self._output)
+            self._replacer = Replacer(self._output, note)
+
+    def poll(self, commits: int) -> None:
+        if self._replacer:
+            self._replacer.poll(commits)
+
+    def finish(self, compact: bool) -> None:
+        """Comes after the last commit."""
+        self.begin()
+        if self._replacer:
+            self._replacer.finish()
+        rewriting.tidy(self._output)
+        if compact and self.owns_folder:
+            rewriting.compact(self._output, self._run_id)
+
+    def abandon(self) -> None:
+        """Leaves each id once, for any reader, after an interruption or a failure."""
+        if self._replacer and Replacement.load(self._output):
+            self._replacer.finish(final=False)
+        if self.begun:
+            rewriting.finish_merge(self._output)
+            rewriting.tidy(self._output)

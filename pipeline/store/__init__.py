@@ -1,0 +1,1 @@
+"""The output folder: its columns, parts, lock, journal, compaction and manifest."""

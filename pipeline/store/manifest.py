@@ -1,0 +1,96 @@
+"""`run.json`: what made an output folder, and how its last run went."""
+
+import json
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from pipeline.config.model import Config
+from pipeline.store.output import Output
+from stages.core.errors import UsageError
+from stages.engines.checkpoint import Checkpoint
+from stages.io.address import redact_address, resolve
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+_LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow", "vllm")
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+
+class Manifest(BaseModel):
+    format_version: int
+    status: Status = "running"
+    run_id: str
+    config: dict[str, Any]
+    model_commit: str | None
+    model_files: dict[str, str] | None = None
+    versions: dict[str, str]
+    counts: dict[str, int] = Field(default_factory=dict)
+    errors: dict[str, int] = Field(default_factory=dict)
+    timings: dict[str, Any] = Field(default_factory=dict)
+    bottleneck: dict[str, Any] | None = None
+    notices: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def start(cls, run_id: str, config: Config, checkpoint: Checkpoint) -> "Manifest":
+        return cls(
+            format_version=FORMAT_VERSION,
+            run_id=run_id,
+            config=resolved(config),
+            model_commit=checkpoint.commit,
+            model_files=checkpoint.files,
+            versions=_versions(),
+            timings={"started": datetime.now(UTC).isoformat(timespec="seconds")},
+        )
+
+    @classmethod
+    def load(cls, output: Output) -> "Manifest | None":
+        if (content := output.read(MANIFEST)) is None:
+            return None
+        try:
+            fields = json.loads(content)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{output} was written by a newer panscan; upgrade to open it")
+            return cls.model_validate(fields)
+        except (ValueError, ValidationError, KeyError, TypeError):
+            raise UsageError(f"{output}/{MANIFEST} is damaged, or is not panscan's; choose another folder") from None
+
+    @classmethod
+    def require(cls, output: Output) -> "Manifest":
+        if manifest := cls.load(output):
+            return manifest
+        raise UsageError(f"{output} is not a panscan output: there is no {MANIFEST} in it; give a job's output.path")
+
+    def save(self, output: Output, describes_folder: bool = True) -> None:
+        """A run that stopped before it changed the folder leaves only its own record."""
+        content = json.dumps(self.model_dump(), indent=2).encode() + b"\n"
+        for name in [record_of(self.run_id), *([MANIFEST] if describes_folder else [])]:
+            output.write(name, content)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.config["model"]["name"], self.model_commit, self.model_files)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+
+
+def record_of(run_id: str) -> str:
+    return f"runs/{run_id}.json"
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every setting, with absolute paths and no secrets."""
+    settings = config.model_dump(mode="json")
+    paths = [redact_address(resolve(path)) for path in config.input.paths]
+    settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
+    settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
+    settings["output"]["path"] = redact_address(resolve(config.output.path))
+    settings["model"]["name"] = config.model.folder or config.model.name
+    settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
+    return settings

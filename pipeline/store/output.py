@@ -1,0 +1,226 @@
+"""The output folder, on any fsspec store. A file appears in it whole or not at all."""
+
+import errno
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Literal, get_args
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from pipeline.result import RunFailedError
+from pipeline.store.row_groups import write_rows, write_tables
+from stages.core.errors import UsageError, first_line
+from stages.core.options import Options
+from stages.io.address import locate, redact, redact_address, resolve, scheme_of
+
+Folder = Literal["data", "errors", "replaced"]
+# Stands in a folder that has no rows, since DuckDB and others fail on a pattern that matches no file.
+EMPTY = "empty.parquet"
+LOCKS = ".locks"
+LAST_SCORING = ".last-scoring.json"
+SCORES, ROW_SCORES, REPORT, COMPARISON = "scores.json", "scores.parquet", "report.html", "comparison.html"
+RUN_ID = r"\d{8}T\d{6}-[0-9a-f]{6}"
+_PART = re.compile(rf"(?:data|errors|replaced)/(?:part|merged)-({RUN_ID})(?:-\d+)+\.parquet")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+
+
+def run_of(part: str) -> str | None:
+    """The run that wrote a part. None for a name that panscan does not give."""
+    return match[1] if (match := _PART.fullmatch(part)) else None
+
+
+def is_read_only(error: BaseException | None) -> bool:
+    return isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno == errno.EROFS)
+
+
+def is_part(name: str) -> bool:
+    folder, _, file = name.partition("/")
+    if folder == "replaced":
+        return bool(run_of(name))
+    return file.endswith(".parquet") and not file.startswith(".") and file != EMPTY
+
+
+class OutputOptions(Options):
+    path: str = Field(min_length=1)
+    images: Literal["reference", "embed"] = "reference"
+    token_ids: bool = False
+    compact: bool = True
+
+
+class Output:
+    def __init__(self, path: str, claim: str | None = None) -> None:
+        """With a `claim`, it is changed only while that file of `pipeline.store.lock` is there."""
+        self.claim = claim
+        self.address = resolve(path).rstrip("/")
+        self.local = scheme_of(self.address) == "file"
+        self._existed = self.local and os.path.isdir(self.address)
+        try:
+            self._store, self._root = locate(self.address)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot open {self}: {first_line(error)}") from None
+
+    def __str__(self) -> str:
+        return redact_address(self.address)
+
+    def holds(self, address: str) -> bool:
+        """Whether this is one of the output's own files or folders."""
+        names = (*get_args(Folder), "runs", "run.json", SCORES, ROW_SCORES)
+        return f"{address}/".startswith(tuple(f"{self.address}/{name}/" for name in names))
+
+    def exists(self, name: str) -> bool:
+        return self.info(name) is not None  # the store's own `exists` takes any error for a no
+
+    def info(self, name: str) -> dict[str, Any] | None:
+        self._store.invalidate_cache()
+        try:
+            return self._store.info(f"{self._root}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self._store.cat_file(f"{self._root}/{name}")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        except Exception as error:  # each store's client has errors of its own
+            raise UsageError(f"cannot read {self}: {redact(first_line(error))}") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(content)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        path = f"{self._root}/{name}"
+        if not self.local:  # an object store shows an object only once it is complete
+            with tempfile.NamedTemporaryFile() as staged:
+                yield staged.file
+                staged.flush()
+                self._check_claim()
+                self._store.put_file(staged.name, path)
+            return
+        self._check_claim()
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # Outside the folders that readers list. Only a run's own drafts have the name that `remove_drafts` takes.
+        folder = os.path.dirname(path) if name.startswith(LOCKS) else self._root
+        draft = f"{folder}/.{'draft' if self.claim else 'saving'}-{uuid.uuid4().hex}"
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            self._check_claim()
+            os.replace(draft, path)
+            _sync_folder(os.path.dirname(path))
+        finally:
+            with suppress(OSError):
+                os.remove(draft)
+
+    def remove(self, name: str) -> None:
+        self._check_claim()
+        with suppress(FileNotFoundError):
+            self._store.rm_file(f"{self._root}/{name}")
+
+    def remove_drafts(self) -> None:
+        for name in self.listing(""):
+            if _DRAFT.fullmatch(name):
+                self.remove(name)
+
+    def remove_empty_folders(self) -> None:
+        """So that a run that was refused leaves nothing."""
+        if self.local:
+            with suppress(OSError):
+                os.rmdir(f"{self._root}/{LOCKS}")
+                if not self._existed:
+                    os.rmdir(self._root)
+
+    def listing(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Each name, with what the store knows of its file."""
+        self._store.invalidate_cache()
+        try:
+            found = self._store.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except Exception as error:  # each store's client has errors of its own
+            raise UsageError(f"cannot list {self}: {redact(first_line(error))}") from None
+        return {info["name"].rpartition("/")[2]: info for info in sorted(found, key=lambda info: info["name"])}
+
+    def parts(self, folder: Folder) -> list[str]:
+        return list(self.sizes(folder))
+
+    def sizes(self, folder: Folder) -> dict[str, int]:
+        sizes = {f"{folder}/{name}": info["size"] for name, info in self.listing(folder).items()}
+        return {part: size for part, size in sizes.items() if is_part(part)}
+
+    def _check_claim(self) -> None:
+        if self.claim and not self.exists(self.claim):
+            raise RunFailedError(
+                f"its lock on {self} is gone: another run took over, or a node cannot reach the folder"
+            )
+
+    def write_part(self, folder: Folder, name: str, rows: Iterable[dict[str, Any]], schema: pa.Schema) -> None:
+        with self.writing(f"{folder}/{name}.parquet") as file:
+            write_rows(file, rows, schema)
+        self.remove(f"{folder}/{EMPTY}")
+
+    def clear(self, folder: Folder, schema: pa.Schema) -> None:
+        self.remove_parts(folder, self.parts(folder), schema)
+
+    def remove_parts(self, folder: Folder, parts: list[str], schema: pa.Schema) -> None:
+        """Leaves the file that stands for no rows, if no part stays."""
+        if set(self.parts(folder)) <= set(parts):
+            with self.writing(f"{folder}/{EMPTY}") as file:
+                write_tables(file, [schema.empty_table()], schema)
+        for part in parts:
+            self.remove(part)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
+        with self._store.open(f"{self._root}/{name}", "rb") as stream:
+            yield stream
+
+    def batches(self, part: str, columns: list[str] | None = None, rows: int = 8192) -> Iterator[pa.RecordBatch]:
+        with self.parquet(part) as file:
+            for group in range(file.num_row_groups):  # a batch over several could have any size
+                yield from file.iter_batches(rows, [group], columns, use_threads=False)
+
+    @contextmanager
+    def parquet(self, part: str) -> Iterator[pq.ParquetFile]:
+        try:
+            with self.reading(part) as stream:
+                # Pre-buffering leaves Python's buffers with Arrow's threads, which abort an exiting interpreter.
+                yield pq.ParquetFile(stream, pre_buffer=False)
+        except pa.ArrowInvalid as error:
+            raise UsageError(
+                f"{self}/{part} is damaged ({first_line(error)}); delete it, and run the job again"
+            ) from None
+
+    def find(self, folder: Folder, row_id: str) -> dict[str, Any] | None:
+        for part in self.parts(folder):
+            if any(row_id in batch["id"].to_pylist() for batch in self.batches(part, ["id"])):
+                return next(row for b in self.batches(part, rows=64) for row in b.to_pylist() if row["id"] == row_id)
+        return None
+
+    def rows(self, folder: Folder, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+        heavy = columns is None or "images" in columns
+        for part in self.parts(folder):
+            for batch in self.batches(part, columns, 64 if heavy else 8192):
+                yield from batch.to_pylist()
+
+
+def _sync_folder(path: str) -> None:
+    """So that after a power cut, no later removal has taken effect without this file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,105 @@
+"""Rewrites stored parts with no result lost: to drop errors, to rename ids, and to merge small parts."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+
+from pipeline.store import schema
+from pipeline.store.id_index import Keys, Mask, keys_of
+from pipeline.store.journal import Merge
+from pipeline.store.output import EMPTY, Output, run_of
+from pipeline.store.ownership import check_changeable, remove_derived
+from pipeline.store.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
+from stages.core.cache import MIB
+
+SMALL_PARTS_KEPT = 16
+_SMALL = 32 * MIB
+_MERGED = 128 * MIB
+
+
+def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) -> None:
+    """In one step, so a part may be written from its own rows."""
+    with output.writing(part) as file:
+        write_tables(file, _regrouped(batches), schema.ERRORS if part.startswith("errors/") else schema.DATA)
+
+
+def keep_errors(output: Output, keep: Callable[[Keys], Mask]) -> None:
+    def kept(batch: pa.RecordBatch) -> Mask:
+        return keep(keys_of(batch["id"].to_pylist()))
+
+    emptied = []
+    for part in output.parts("errors"):
+        masks = [kept(batch) for batch in output.batches(part, ["id"])]
+        if not any(mask.any() for mask in masks):
+            emptied.append(part)
+        elif not all(mask.all() for mask in masks):
+            write_batches(output, part, (batch.filter(kept(batch)) for batch in output.batches(part)))
+    output.remove_parts("errors", emptied, schema.ERRORS)
+
+
+def rename_results(output: Output, new_ids: dict[str, str]) -> None:
+    def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        return batch.set_column(0, "id", pa.array([new_ids.get(old, old) for old in batch["id"].to_pylist()]))
+
+    parts = [
+        part
+        for part in output.parts("data")
+        if any(new_ids.keys() & batch["id"].to_pylist() for batch in output.batches(part, ["id"]))
+    ]
+    check_changeable(output, parts)
+    remove_derived(output)
+    for part in parts:
+        write_batches(output, part, map(renamed, output.batches(part)))
+
+
+def compact(output: Output, run_id: str) -> None:
+    for folder in schema.COLUMNS:
+        small = {part: size for part, size in output.sizes(folder).items() if size < _SMALL and run_of(part)}
+        if len(small) <= SMALL_PARTS_KEPT:
+            continue
+        for number, sources in enumerate(_runs(small), 1):
+            target = f"{folder}/merged-{run_id}-{number:05}.parquet"
+            Merge(target=target, sources=sources).save(output)
+            write_batches(output, target, (batch for part in sources for batch in output.batches(part)))
+            finish_merge(output)
+
+
+def finish_merge(output: Output) -> None:
+    if merge := Merge.load(output):
+        for part in filter(run_of, merge.sources) if output.exists(merge.target) else ():
+            output.remove(part)
+        output.remove(Merge.NAME)
+
+
+def tidy(output: Output) -> None:
+    """Removes what killed writers left, and gives a folder with no rows its columns."""
+    output.remove_drafts()
+    for folder, columns in schema.FOLDERS.items():
+        if output.parts(folder):
+            output.remove(f"{folder}/{EMPTY}")
+        elif not output.exists(f"{folder}/{EMPTY}"):
+            output.remove_parts(folder, [], columns)
+
+
+def _runs(sizes: dict[str, int]) -> Iterator[list[str]]:
+    run, used = [], 0
+    for part, size in sizes.items():
+        run.append(part)
+        if (used := used + size) >= _MERGED:
+            yield run
+            run, used = [], 0
+    if len(run) > 1:
+        yield run
+
+
+def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in filter(len, batches):
+        if group and (rows + len(batch) > GROUP_ROWS or size + batch.nbytes > GROUP_BYTES):
+            yield pa.Table.from_batches(group)
+            group, rows, size = [], 0, 0
+        group.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+    if group:
+        yield pa.Table.from_batches(group)

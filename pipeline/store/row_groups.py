@@ -1,0 +1,49 @@
+"""Writes rows as parquet in groups bounded by bytes. Readers fail on a group with over 2 GiB in a nested column."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stages.core.cache import MIB
+
+GROUP_BYTES = 32 * MIB
+GROUP_ROWS = 8192
+
+
+def write_rows(stream: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schema) -> int:
+    return write_tables(stream, (pa.Table.from_pylist(group, schema) for group in _groups(rows)), schema)
+
+
+def write_tables(stream: IO[bytes], tables: Iterable[pa.Table], schema: pa.Schema) -> int:
+    count = 0
+    with pq.ParquetWriter(stream, schema, compression="zstd") as writer:
+        for table in tables:
+            writer.write_table(table)
+            count += len(table)
+    return count
+
+
+def _groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    group: list[dict[str, Any]] = []
+    used = 0
+    for row in rows:
+        size = _size(row)
+        if group and (used + size > GROUP_BYTES or len(group) == GROUP_ROWS):
+            yield group
+            group, used = [], 0
+        group.append(row)
+        used += size
+    if group:
+        yield group
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, (str, bytes)):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list) and value:
+        return 8 * len(value) if isinstance(value[0], int) else sum(map(_size, value))
+    return 8

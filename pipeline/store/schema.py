@@ -1,0 +1,109 @@
+"""The columns of `data/` and `errors/`, and records as their rows."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.store.fingerprint import stored_form
+from pipeline.store.output import Folder, OutputOptions
+from stages.core.conversation import Text
+from stages.core.record import Picture, Record
+from stages.io.address import redact_address
+
+_PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
+_INFO = {"sha256": pa.string(), "width": pa.int32(), "height": pa.int32(), "crops": pa.list_(pa.list_(pa.int32()))}
+DATA = pa.schema(
+    {
+        "id": pa.string(),
+        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)})),
+        "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),
+        "image_info": pa.list_(pa.struct(_INFO)),
+        "prompt": pa.string(),
+        "response": pa.string(),
+        "finish_reason": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "prompt_token_ids": pa.list_(pa.int32()),
+        "completion_token_ids": pa.list_(pa.int32()),
+        "mean_logprob": pa.float64(),
+        "tries": pa.int32(),
+        "option_logprobs": pa.list_(pa.float64()),
+        "input": pa.string(),
+        "fingerprint": pa.string(),
+    }
+)
+ERRORS = pa.schema(
+    {
+        "id": pa.string(),
+        "stage": pa.string(),
+        "error": pa.string(),
+        "message": pa.string(),
+        "retryable": pa.bool_(),
+        "input": pa.string(),
+        "fingerprint": pa.string(),
+    }
+)
+FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
+COLUMNS: dict[Folder, pa.Schema] = FOLDERS | {"replaced": DATA}
+
+
+def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
+    reply = record.reply
+    assert reply is not None
+    references = (address_of(picture) or f"sha256:{picture.sha256}" for picture in record.images)
+    return {
+        "id": record.id,
+        "messages": [
+            {
+                "role": message.role,
+                "content": [
+                    {"type": "text", "text": part.text}
+                    if isinstance(part, Text)
+                    else {"type": "image", "image": next(references)}
+                    for part in message.parts
+                ],
+            }
+            for message in record.messages
+        ],
+        "images": [{"bytes": picture.data, "path": address_of(picture)} for picture in record.images],
+        "image_info": [
+            {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
+            for picture in record.images
+        ],
+        "prompt": record.prompt,
+        "response": _storable(reply.text),
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": reply.token_counts[0],
+        "completion_tokens": reply.token_counts[1],
+        "prompt_token_ids": reply.prompt_token_ids if options.token_ids else None,
+        "completion_token_ids": reply.completion_token_ids if options.token_ids else None,
+        "mean_logprob": reply.mean_logprob,
+        "tries": reply.tries,
+        "option_logprobs": reply.option_logprobs,
+        "input": record.input,
+        "fingerprint": stored_form(record),
+    }
+
+
+def error_row(record: Record) -> dict[str, Any]:
+    failure = record.failure
+    assert failure is not None
+    return {
+        "id": record.id,
+        "stage": failure.stage,
+        "error": failure.kind,
+        "message": _storable(failure.message),
+        "retryable": failure.retryable,
+        "input": _storable(record.input),
+        "fingerprint": stored_form(record),
+    }
+
+
+def address_of(picture: Picture) -> str | None:
+    page = "" if picture.page is None else f"#page={picture.page}"
+    return _storable(redact_address(picture.address)) + page if picture.address else None
+
+
+def _storable(text: str) -> str:
+    """Parquet holds UTF-8 alone, and a file's name may be any bytes."""
+    return text.encode(errors="backslashreplace").decode()

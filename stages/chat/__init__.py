@@ -1,0 +1,1 @@
+"""From a row's columns to a prompt: chat layouts, placing images, and rendering."""

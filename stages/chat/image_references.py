@@ -1,0 +1,73 @@
+"""The ways in which a cell or a chat part can hold an image."""
+
+import base64
+import binascii
+import re
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from stages.chat.cells import structured
+from stages.core.errors import RowError
+from stages.core.record import Picture
+from stages.io.address import resolve
+
+# The first bytes of a JPEG, PNG, GIF, WebP, TIFF, BMP, PDF, and AVIF or HEIC, in base64. A file's name has a dot.
+_BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|Qk|JVBERi|AAAA.GZ0eX)[^.]{40,}")
+_LONGEST_ADDRESS = 2**16
+
+
+def pictures_in(cell: Any, root: str) -> list[Picture]:
+    """The images in a cell that holds none, one, or a list."""
+    try:
+        cell = structured(cell)
+    except ValueError as error:
+        raise RowError("bad_image_cell", str(error)) from None
+    items = cell if isinstance(cell, list) else [cell]
+    return [picture for item in items if (picture := picture_in(item, root))]
+
+
+def picture_in(value: Any, root: str) -> Picture | None:
+    if isinstance(value, dict):
+        # Beside bytes, `datasets` keeps the file's former name as `path`, which is not an address.
+        for key in ("bytes", "path", "url"):
+            if isinstance(value.get(key), str | bytes):
+                picture = picture_in(value[key], root)
+                if picture and (page := value.get("page")) is not None:
+                    if not isinstance(page, int):
+                        raise RowError("bad_image_cell", "an image's page must be a whole number")
+                    picture.page = page
+                return picture
+        if not any(value.values()):
+            return None
+    if isinstance(value, bytes):
+        return Picture(data=value)
+    if value is None or value != value:  # pandas writes NaN for an empty cell
+        return None
+    if not isinstance(value, str):
+        raise RowError(
+            "bad_image_cell", f"an image must be a path, a URL, bytes or {{bytes, path}}, not {type(value).__name__}"
+        )
+    value = value.strip()
+    if value[:5].lower() == "data:":
+        header, _, body = value.partition(",")
+        return from_base64(body) if header.lower().endswith(";base64") else Picture(data=_unescaped(body))
+    if _BARE_BASE64.fullmatch(value):
+        return from_base64(value)
+    if len(value) > _LONGEST_ADDRESS or "\0" in value:
+        raise RowError("bad_image_cell", "the cell is neither an address nor an image in base64")
+    try:
+        return Picture(address=resolve(value, root)) if value else None
+    except ValueError:
+        raise RowError("bad_url", "the image's address is not valid") from None
+
+
+def from_base64(text: str) -> Picture:
+    packed = b"".join(_unescaped(text).split()).rstrip(b"=")
+    try:
+        return Picture(data=base64.b64decode(packed + b"=" * (-len(packed) % 4), altchars=b"-_", validate=True))
+    except binascii.Error as error:
+        raise RowError("bad_base64", f"the image's base64 cannot be decoded: {error}") from None
+
+
+def _unescaped(text: str) -> bytes:
+    return unquote_to_bytes(text.encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""The types that every stage shares: the record, the conversation, the engine's request, and errors."""

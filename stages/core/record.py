@@ -1,0 +1,104 @@
+"""One row on its way through the stages, each of which fills in its own fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+from stages.core.conversation import Message
+from stages.core.errors import RowError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from stages.core.request import Candidate, Request
+    from stages.engines.options import GenerationOptions
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+FinishReason = Literal["stop", "length", "repetition"]
+
+
+@dataclass
+class Picture:
+    address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
+    data: bytes | None = None  # encoded
+    page: int | None = None  # from 1, in a PDF or TIFF
+    sha256: str = ""
+    width: int = 0
+    height: int = 0
+    crops: list[Box] = field(default_factory=list)
+    pixels: Image.Image | None = None  # never leaves the process that decoded it
+    from_document: bool = False  # `data` is not an image of these pixels alone
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        return self.sha256, self.page
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: FinishReason
+    prompt_token_ids: list[int]
+    completion_token_ids: list[int]
+    mean_logprob: float | None = None
+    tries: int = 1
+    option_logprobs: list[float] | None = None
+    usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
+
+    @property
+    def token_counts(self) -> tuple[int | None, int | None]:
+        """Of the prompt and of the completion."""
+        return self.usage or (len(self.prompt_token_ids), len(self.completion_token_ids))
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    kind: str
+    message: str
+    retryable: bool
+
+    @property
+    def cause(self) -> str:
+        return f"{self.stage}: {self.kind}"
+
+
+class Fingerprint(NamedTuple):
+    quick: bytes
+    text: bytes
+    files: tuple[str, ...]
+
+
+@dataclass
+class Record:
+    id: str
+    input: str = "{}"  # the row's other columns, as JSON
+    fingerprint: Fingerprint | None = None
+    failed_before: bool = False  # in an earlier run
+    messages: list[Message] = field(default_factory=list)
+    raw: bool = False  # the one message is a whole prompt, for no chat template
+    images: list[Picture] = field(default_factory=list)
+    generation: GenerationOptions | None = None  # in place of the config's
+    prompt: str = ""
+    reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
+    candidates: list[Candidate] = field(default_factory=list)
+    request: Request | None = None
+    reply: Reply | None = None
+    failure: Failure | None = None
+
+    def fail(self, stage: str, error: RowError) -> None:
+        self.failure = Failure(stage, error.kind, error.message, error.retryable)
+        self.images, self.request = [], None
+
+
+class Stage(Protocol):
+    name: str
+
+    def __call__(self, record: Record) -> None: ...
+
+
+class AsyncStage(Protocol):
+    name: str
+
+    async def __call__(self, record: Record) -> None: ...

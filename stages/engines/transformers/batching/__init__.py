@@ -1,0 +1,1 @@
+"""Continuous batching: which rows run in each step, and which token each gets."""

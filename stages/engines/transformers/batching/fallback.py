@@ -1,0 +1,118 @@
+"""The path for any model: left-padded batches through transformers' `generate`."""
+
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stages.core.errors import RowError, UsageError
+from stages.core.request import Request
+from stages.engines.transformers.batching.next_token import NextToken
+from stages.engines.transformers.batching.sequence import Sequence, out_of_memory
+from stages.engines.transformers.model import tiles
+from stages.engines.transformers.model.vision import mismatch
+
+_MISMATCH = re.compile(r"features and image tokens do not match\W+tokens:? (\d+)\W+features:? (\d+)")
+
+
+class PaddedBatches:
+    def __init__(self, model: Any, pad_token: int, advance: NextToken, max_batch: int) -> None:
+        self._model = model
+        self._pad_token = pad_token
+        self._advance = advance
+        self._max_batch = max_batch
+        self._waiting: list[Sequence] = []
+        self._images_have_worked = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def step(self) -> None:
+        """Answers the oldest row, along with those whose image inputs stack with its own."""
+        shapes = _shapes(self._waiting[0])
+        batch = [sequence for sequence in self._waiting if _shapes(sequence) == shapes][: self._max_batch]
+        self._waiting = [sequence for sequence in self._waiting if sequence not in batch]
+        try:
+            self._answer(batch)
+            return
+        except torch.OutOfMemoryError:
+            unanswered = [sequence for sequence in batch if not sequence.done.done()]
+        torch.cuda.empty_cache()
+        if len(batch) == 1:
+            batch[0].done.set_exception(out_of_memory())
+            return
+        self._max_batch = len(batch) // 2
+        for sequence in unanswered:
+            sequence.restart()
+        self._waiting[:0] = unanswered
+
+    def _answer(self, batch: list[Sequence]) -> None:
+        try:
+            self._generate(batch)
+        except ValueError as error:
+            if not (counts := _MISMATCH.search(str(error))):
+                raise
+            if len(batch) > 1:
+                for sequence in batch:
+                    self._answer([sequence])
+            elif self._images_have_worked:
+                batch[0].done.set_exception(RowError("image_tokens", mismatch(*counts.groups())))
+            else:
+                raise UsageError(mismatch(*counts.groups())) from None
+        else:
+            self._images_have_worked |= bool(batch[0].request.tiles or batch[0].request.opaque_inputs)
+
+    def _generate(self, batch: list[Sequence]) -> None:
+        def choose(_ids: Tensor, scores: Tensor) -> Tensor:
+            """Leaves `generate` no token but the one that our sampler picks."""
+            rows = [row for row, sequence in enumerate(batch) if not sequence.done.done()]
+            if rows:
+                self._advance(scores[rows], [batch[row] for row in rows])
+            chosen = [self._pad_token if sequence.done.done() else sequence.tokens[-1] for sequence in batch]
+            return torch.full_like(scores, -torch.inf).scatter_(
+                1, torch.tensor(chosen, device=scores.device)[:, None], 0
+            )
+
+        def ended(ids: Tensor, _scores: Tensor, **_: Any) -> Tensor:
+            return torch.tensor([sequence.done.done() for sequence in batch], device=ids.device)
+
+        self._model.generate(
+            **padded_inputs([sequence.request for sequence in batch], self._model, self._pad_token),
+            max_new_tokens=max(sequence.request.options.max_new_tokens for sequence in batch),
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            use_cache=True,
+            pad_token_id=self._pad_token,
+            logits_processor=[choose],
+            stopping_criteria=[ended],
+        )
+        assert all(sequence.done.done() for sequence in batch), "`generate` stopped by a rule of its own"
+
+
+def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[str, Tensor]:
+    """The rows as one batch, padded on the left."""
+    longest = max(len(request.token_ids) for request in requests)
+    rows = []
+    for request in requests:
+        row = tiles.model_inputs(request, model.device)
+        row["attention_mask"] = torch.ones_like(row["input_ids"])
+        for name in ("input_ids", "attention_mask", *request.token_inputs):
+            filler = pad_token if name == "input_ids" else 0
+            row[name] = pad(row[name], (longest - len(request.token_ids), 0), value=filler)
+        rows.append(row)
+    inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    return {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+
+
+def _shapes(sequence: Sequence) -> Hashable:
+    request = sequence.request
+    opaque = tuple((name, values.shape[1:]) for name, values in request.opaque_inputs.items())
+    return tuple(tile.pixels.shape[1:] for tile in request.tiles), opaque, tuple(request.token_inputs)

@@ -1,0 +1,73 @@
+"""Gives sequences their next token, and answers those that it ends. Both paths share it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.core.errors import RowError
+from stages.engines.stopping import Stopping
+from stages.engines.transformers.batching.constraint import Constraint
+from stages.engines.transformers.batching.sampler import NOT_FINITE, Sampler
+from stages.engines.transformers.batching.sequence import Sequence
+from stages.engines.transformers.model.transfer import to_device, to_host
+
+
+class Choice(NamedTuple):
+    tokens: Tensor  # on the device, ready to be fed to the model
+    read_tokens: Callable[[], list[int]]
+    read_logprobs: Callable[[], list[float]]
+
+
+class NextToken:
+    def __init__(self, constraint: Constraint, sampler: Sampler, stopping: Stopping) -> None:
+        self._constraint = constraint
+        self._sampler = sampler
+        self._stopping = stopping
+
+    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sequence]:
+        """Returns the sequences that ended."""
+        return self.take(self.choose(logits, sequences), sequences)
+
+    def choose(self, logits: Tensor, sequences: list[Sequence]) -> Choice:
+        """Queues the sampling on the device, and waits for nothing."""
+        logits = self._constraint(logits, sequences)
+        tokens = self._sampler(logits, sequences)
+        if any(sequence.forced for sequence in sequences):
+            forced = to_device(
+                np.array([s.forced[len(s.tokens)] if s.forced else -1 for s in sequences]), tokens.device
+            )
+            tokens = torch.where((forced >= 0) & (tokens != NOT_FINITE), forced, tokens)
+        valid = tokens.clamp(min=0)
+        if any(sequence.request.options.logprobs for sequence in sequences):
+            return Choice(
+                valid, to_host(tokens), to_host(logits.float().log_softmax(-1).gather(1, valid[:, None])[:, 0])
+            )
+        return Choice(valid, to_host(tokens), lambda: [0] * len(sequences))
+
+    def take(self, choice: Choice, sequences: list[Sequence]) -> list[Sequence]:
+        """Waits for the tokens, and appends them. Returns the sequences that ended."""
+        for sequence, token, logprob in zip(sequences, choice.read_tokens(), choice.read_logprobs(), strict=True):
+            try:
+                self._extend(sequence, token, logprob)
+            except RowError as error:
+                sequence.done.set_exception(error)
+        return [sequence for sequence in sequences if sequence.done.done()]
+
+    def _extend(self, sequence: Sequence, token: int, logprob: float) -> None:
+        if token == NOT_FINITE:
+            raise RowError("overflow", "the model's logits are not finite; try model.dtype bfloat16 or float32")
+        if matcher := sequence.matcher:
+            if token not in self._stopping.stop_tokens:
+                matcher.consume_token(token)
+            if matcher.is_error():
+                raise RowError("constraint", f"the structure could not be kept: {matcher.get_error()[:200]}")
+        sequence.tokens.append(token)
+        sequence.logprob += logprob
+        if sequence.forced:
+            if len(sequence.tokens) == len(sequence.forced):
+                sequence.done.set_result((sequence.tokens, "stop", sequence.logprob))
+        elif reason := self._stopping.reason(sequence.request, sequence.tokens):
+            sequence.done.set_result((sequence.tokens, reason, sequence.logprob))

@@ -1,0 +1,63 @@
+"""Takes a processor's pixels apart into tiles, and puts tiles together as a model's inputs."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stages.core.request import Layout, Request, Tile
+from stages.engines.transformers.model.transfer import to_device
+
+# Outputs that only serve the processor, to write an image's placeholder text.
+_BOOKKEEPING = {"num_crops", "num_patches", "rows", "cols"}
+
+
+def layout_of(outputs: Mapping[str, Any]) -> Layout:
+    names = outputs.keys() - _BOOKKEEPING
+    dimensions = getattr(outputs.get("pixel_values"), "ndim", 0)
+    if names == {"pixel_values"} and dimensions == 4:
+        return Layout.TILES
+    if names <= {"pixel_values", "pixel_attention_mask"} and dimensions == 5:
+        return Layout.NESTED_TILES
+    if names == {"pixel_values", "image_grid_thw"} and dimensions == 2:
+        return Layout.PATCHES
+    return Layout.OPAQUE
+
+
+def split(outputs: Mapping[str, Any], layout: Layout, tokens: int, as_bytes: bool, source: bytes) -> list[Tile]:
+    """The tiles of one image, which has `tokens` image tokens in all. `source` is a hash of what it was made from."""
+    pixels = outputs["pixel_values"].to(torch.uint8 if as_bytes else torch.float32).contiguous().numpy()
+    if layout is Layout.PATCHES:
+        return [Tile(source, pixels, tokens, tuple(outputs["image_grid_thw"][0].tolist()))]
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    if len(pixels) == 1:
+        return [Tile(source, pixels, tokens)]
+    # Different images can share a tile, such as a page's blank margin, so these go by their own pixels.
+    tiles = pixels[:, None]
+    return [
+        Tile(hashlib.sha256(tile.data).digest() + repr(tile.shape).encode(), tile, tokens // len(tiles))
+        for tile in tiles
+    ]
+
+
+def join(tiles: list[Tile], like: Request, device: torch.device) -> dict[str, torch.Tensor]:
+    """The image inputs that the processor would have given for these tiles, in float32."""
+    pixels = to_device(np.concatenate([tile.pixels for tile in tiles]), device)
+    if like.levels is not None:
+        levels = to_device(like.levels.copy(), device)  # [3, 256]
+        channels = pixels.view(len(pixels), 3, -1).int()  # [tiles or patches, 3, values]
+        channels += torch.arange(0, 768, 256, dtype=torch.int32, device=device)[:, None]
+        pixels = levels.flatten().index_select(0, channels.flatten()).view(pixels.shape)
+    if like.layout is Layout.PATCHES:
+        return {"pixel_values": pixels, "image_grid_thw": torch.tensor([tile.grid for tile in tiles], device=device)}
+    return {"pixel_values": pixels[None] if like.layout is Layout.NESTED_TILES else pixels}
+
+
+def model_inputs(request: Request, device: torch.device) -> dict[str, torch.Tensor]:
+    """All that the processor would have given for this row alone, but the attention mask."""
+    per_token = {"input_ids": np.array(request.token_ids), **request.token_inputs}
+    arrays = {name: values[None] for name, values in per_token.items()} | request.opaque_inputs
+    images = join(request.tiles, request, device) if request.tiles else {}
+    return {name: torch.tensor(values, device=device) for name, values in arrays.items()} | images

@@ -1,0 +1,1 @@
+"""The CPU half: the checkpoint's chat template and processor."""

@@ -1,0 +1,243 @@
+"""The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
+
+import difflib
+import hashlib
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from stages.core.cache import MIB, Lru
+from stages.core.errors import RowError, UsageError, first_line
+from stages.core.meter import Meter
+from stages.core.record import Picture, Record
+from stages.core.request import Array, Layout, Request, Tile
+from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.transformers.model import tiles
+from stages.engines.transformers.processing.control_tokens import unescaped
+from stages.engines.transformers.processing.prefix_chunks import chunks_of
+from stages.media.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
+from stages.media.views import View, views_of
+
+_CACHE_BYTES = 128 * MIB
+_CACHE_TOKENS = 2**16
+_UNSCALED = {"do_rescale": False, "do_normalize": False}
+_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
+
+
+class Preprocess:
+    name = "preprocess"
+
+    def __init__(
+        self, processor: Any, config: Any, marker: str, model: ModelOptions, generation: GenerationOptions, meter: Meter
+    ) -> None:
+        self._processor = processor
+        self._marker = marker
+        self._arguments = _checked(model.processor, processor)
+        self._generation = generation
+        self._meter = meter
+        self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.image_token_id: int | None = getattr(config, "image_token_id", None)
+        self._recent: Lru[Hashable, tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
+        self._recent_texts: Lru[Hashable, Any] = Lru(_CACHE_TOKENS)
+        self._image_arguments: dict[str, Any] | None = None  # as the processor hands them to its image step
+        if getattr(processor.image_processor, "do_pan_and_scan", None):
+            raise UsageError(
+                "the checkpoint's processor config turns pan and scan on: remove that, and set pan_and_scan.enabled"
+            )
+        self._layout = Layout.OPAQUE
+        self._levels: Array | None = None
+        self._choose_transport()
+
+    def __call__(self, record: Record) -> None:
+        prompt = announce_crops(record.prompt, self._marker, [len(picture.crops) for picture in record.images])
+        views = views_of(record.images)
+        try:
+            request = self._request(prompt, views)
+        except (ValueError, RuntimeError, ArithmeticError, IndexError, MemoryError) as error:
+            raise RowError(
+                "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
+            ) from None
+        request = replace(request, candidates=record.candidates)
+        self._check(request)
+        self._warn(request)
+        record.prompt = unescaped(prompt)
+        options = record.generation or self._generation
+        if self.context and (room := self.context - len(request.token_ids)) < options.max_new_tokens:
+            options = options.model_copy(update={"max_new_tokens": room})
+        chunks = (
+            [] if self._layout is Layout.OPAQUE else chunks_of(request.token_ids, request.tiles, self.image_token_id)
+        )
+        key = hashlib.sha256(repr((prompt, [view.key for view in views])).encode()).digest()
+        record.request = replace(
+            request, id=record.id, options=options, chunks=chunks, key=key, reply_start=record.reply_start
+        )
+
+    def marker_ids(self) -> list[int]:
+        """One image's marker, before the processor has expanded it."""
+        return self._processor.tokenizer.encode(self._marker, add_special_tokens=False)
+
+    def spell(self, token_ids: list[int]) -> str:
+        runs = [
+            (is_image, list(run)) for is_image, run in groupby(token_ids, lambda token: token == self.image_token_id)
+        ]
+        decode = self._processor.tokenizer.decode
+        return "".join(f"[{decode(run[:1])}*{len(run)}]" if is_image else decode(run) for is_image, run in runs)
+
+    def note_cost_of(self, pan_and_scan: PanAndScanOptions) -> None:
+        """Tells the user if the model, too, gives a long image more than one look."""
+        if not pan_and_scan.enabled:
+            return
+        wide, small = (Picture(sha256=str(size), pixels=Image.new("RGB", size)) for size in ((1800, 600), (300, 300)))
+        crops = [View(wide, box) for box in crop_boxes(1800, 600, pan_and_scan)]
+        square, alone, *rest = (self._request(self._marker, [view]) for view in (View(small), View(wide), *crops))
+        if crops and (len(alone.tiles) > 1 or alone.image_tokens != square.image_tokens):
+            together = alone.image_tokens + sum(crop.image_tokens for crop in rest)
+            splits = getattr(self._processor.image_processor, "do_image_splitting", False)
+            self._meter.notice(
+                f"This model tiles images by itself, and does so for each crop too: an 1800x600 image costs "
+                f"{alone.image_tokens:,} image tokens alone, and {together:,} with its {len(crops)} crops."
+                + (" model.processor.do_image_splitting=false turns its own tiling off." if splits else "")
+            )
+
+    def _warn(self, request: Request) -> None:
+        tokenizer = self._processor.tokenizer
+        bos = tokenizer.bos_token
+        if bos and "".join(tokenizer.decode(request.token_ids[:4]).split()).startswith(bos * 2):
+            self._meter.notice(f"The prompt starts with a doubled BOS: {bos} twice.")
+        if self.context and len(request.token_ids) + self._generation.max_new_tokens > 0.9 * self.context:
+            self._meter.notice(
+                f"A prompt and max_new_tokens come near or over the model's context of {self.context:,} tokens, "
+                "where the reply is cut."
+            )
+
+    def _check(self, request: Request) -> None:
+        length = len(request.token_ids)
+        if not length:
+            raise RowError("empty_prompt", "the prompt has no tokens")
+        length += max((len(candidate.token_ids) for candidate in request.candidates), default=0)
+        if self.context and length >= self.context:
+            raise RowError("too_long", f"the prompt has {length:,} tokens, and the model's context {self.context:,}")
+        found, wanted = request.image_tokens, sum(tile.tokens for tile in request.tiles)
+        if request.layout is not Layout.OPAQUE and found != wanted:
+            raise RowError(
+                "image_tokens",
+                f"the prompt has {found} image tokens for {wanted} image features: "
+                "most likely its text holds an image token of its own",
+            )
+
+    def _request(self, prompt: str, views: list[View]) -> Request:
+        tokenizer = self._processor.tokenizer
+        # The rule of `apply_chat_template(tokenize=True)`: the tokenizer adds its tokens unless the template did.
+        has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
+        arguments = self._arguments | ({"add_special_tokens": False} if has_bos else {})
+        if self._layout is Layout.OPAQUE or not views:
+            found: list[Tile] = []
+            images = [[view.pixels() for view in views]] if views else None
+            outputs = self._processor(text=prompt, images=images, return_tensors="pt", **arguments)
+        else:
+            found, outputs = self._process_by_view(prompt, views, arguments)
+        token_ids = np.asarray(outputs.pop("input_ids")[0]).tolist()
+        outputs.pop("attention_mask", None)
+        token_inputs = {name: np.asarray(outputs.pop(name)[0]) for name in _TOKEN_INPUTS if name in outputs}
+        rest = {name: np.asarray(value) for name, value in outputs.items()}
+        count = token_ids.count(self.image_token_id)
+        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
+
+    def _process_by_view(self, prompt: str, views: list[View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
+        """Runs the processor's image step one view at a time, apart from its text step, so that neither is repeated."""
+        if self._image_arguments is None:
+            self._text_step(self._marker, views[:1], arguments, None)
+            self._recent.clear()
+        prepared = [self._prepare(view, self._image_arguments or {}) for view in views]
+        placeholders = tuple(placeholder for _, placeholder in prepared)
+        if (outputs := self._recent_texts.get((prompt, placeholders))) is None:
+            outputs = self._text_step(prompt, views, arguments, placeholders)
+            self._recent_texts.put((prompt, placeholders), outputs, len(outputs["input_ids"][0]))
+        return [tile for view_tiles, _ in prepared for tile in view_tiles], dict(outputs)
+
+    def _text_step(
+        self, prompt: str, views: list[View], arguments: dict[str, Any], placeholders: tuple[str, ...] | None
+    ) -> Any:
+        def process_images(_images: Any, **image_arguments: Any) -> tuple[dict[str, Any], list[str]]:
+            self._image_arguments = image_arguments
+            return {}, list(placeholders or (self._prepare(view, image_arguments)[1] for view in views))
+
+        self._processor._process_images = process_images
+        try:  # outside its image step, the processor only counts the images
+            return self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
+        finally:
+            del self._processor._process_images
+
+    def _prepare(self, view: View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
+        key = view.key
+        if known := self._recent.get(key):
+            self._meter.count("preprocessing_saved")
+            return known
+        as_bytes = self._levels is not None
+        outputs, (placeholder,) = self._image_step(view.pixels(), arguments | (_UNSCALED if as_bytes else {}))
+        tokens = placeholder.count(self._processor.tokenizer.convert_ids_to_tokens(self.image_token_id))
+        found = tiles.split(outputs, self._layout, tokens, as_bytes, hashlib.sha256(repr(key).encode()).digest())
+        self._recent.put(key, (found, placeholder), sum(tile.pixels.nbytes for tile in found))
+        return found, placeholder
+
+    def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
+        return type(self._processor)._process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
+
+    def _choose_transport(self) -> None:
+        """Picks the most compact form that gives back, bit for bit, the untouched processor's output on two images."""
+        noise = np.random.default_rng(0)
+        shapes = [(97, 301, 3), (530, 131, 3)]
+        images = [Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
+        views = [View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
+        prompt = f"{self._marker} and {self._marker}"
+        try:
+            self._request(self._marker, views[:1])
+        except Exception as error:
+            raise UsageError(f"model.processor: the processor fails on a plain image: {first_line(error)}") from error
+        try:
+            whole = self._request(prompt, views)
+        except ValueError:  # a model for one image a row
+            return
+        layout = tiles.layout_of(whole.opaque_inputs)
+        if layout is Layout.OPAQUE or self.image_token_id is None:
+            return
+        for levels in (self._find_levels, lambda: None):
+            try:
+                self._layout, self._levels = layout, levels()
+                if _same(self._request(prompt, views), whole):
+                    return
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+                continue  # a processor that is built otherwise
+            finally:
+                self._recent.clear()
+        self._layout, self._levels = Layout.OPAQUE, None
+
+    def _find_levels(self) -> Array:
+        images = self._processor.image_processor
+        names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+        settings = [self._arguments.get(name, getattr(images, name)) for name in names]
+        ramp = torch.arange(256, dtype=torch.uint8).repeat(1, 3, 1, 1)  # [1, 3, 1, 256]
+        hashable = [tuple(value) if isinstance(value, list) else value for value in settings]
+        return images.rescale_and_normalize(ramp, *hashable).float().view(3, 256).numpy()
+
+
+def _same(ours: Request, whole: Request) -> bool:
+    mine, theirs = (tiles.model_inputs(request, torch.device("cpu")) for request in (ours, whole))
+    unpadded = bool(theirs.pop("pixel_attention_mask", torch.ones(1)).all())
+    counted = sum(tile.tokens for tile in ours.tiles) == ours.image_tokens
+    return unpadded and counted and mine.keys() == theirs.keys() and all(torch.equal(mine[k], theirs[k]) for k in mine)
+
+
+def _checked(arguments: dict[str, Any], processor: Any) -> dict[str, Any]:
+    """The processor itself would only log an argument that it does not know."""
+    known = set(getattr(processor.image_processor.valid_kwargs, "__annotations__", ())) - {"return_tensors", "device"}
+    for name in arguments.keys() - known:
+        nearest = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(known))}"
+        raise UsageError(f"model.processor: this model's image processor has no setting {name}; {hint}")
+    return arguments

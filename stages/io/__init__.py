@@ -1,0 +1,1 @@
+"""Paths, URLs and their credentials; HTTP; retries; atomic writes."""

@@ -1,0 +1,176 @@
+"""Downloads over HTTP, politely, within limits, and from permitted addresses alone."""
+
+import asyncio
+import contextlib
+import ipaddress
+import random
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote, urljoin
+from weakref import WeakValueDictionary
+
+import aiohttp
+from pydantic import Field
+from yarl import URL
+
+from stages.core.cache import MIB
+from stages.core.errors import RowError, first_line
+from stages.core.options import Options
+
+_AGENT = "panscan"
+_MAX_REDIRECTS = 10
+_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+# Cloud metadata services that lie outside the link-local ranges: AWS over IPv6, and Alibaba.
+_METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
+
+
+class WebOptions(Options):
+    timeout: float = Field(60, gt=0)
+    retries: int = Field(3, ge=0)
+    backoff: float = Field(0.5, ge=0)
+    max_retry_wait: float = Field(30, ge=0)
+    max_bytes: int = Field(512 * MIB, ge=1)
+    per_host: int = Field(16, ge=1)
+    user_agent: str = Field(f"Mozilla/5.0 (compatible; {_AGENT})", pattern=r"^[ -~]+$")
+    respect_noai: bool = True
+    public_only: bool = False
+
+
+class StatusError(RowError):
+    retry_after = 0.0
+
+    @classmethod
+    def of(cls, response: aiohttp.ClientResponse, reason: str | None, retryable: bool) -> "StatusError":
+        error = cls(f"http_{response.status}", f"HTTP {response.status} {reason}", retryable)
+        error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+        return error
+
+
+async def with_retries(attempt: Callable[[], Awaitable[bytes]], options: WebOptions) -> bytes:
+    for tries in range(options.retries):
+        try:
+            return await attempt()
+        except RowError as error:
+            if not error.retryable:
+                raise
+            asked = error.retry_after if isinstance(error, StatusError) else 0
+            backoff = options.backoff * 2 ** min(tries, 20) * random.uniform(1, 1.5)
+            await asyncio.sleep(min(max(asked, backoff), options.max_retry_wait))
+    return await attempt()
+
+
+def too_many_bytes(limit: int) -> RowError:
+    return RowError("too_large", f"the image has over {limit:,} bytes (fetch.max_bytes)")
+
+
+class WebClient:
+    def __init__(self, options: WebOptions, concurrency: int) -> None:
+        self._options = options
+        self._session: aiohttp.ClientSession | None = None
+        self._slots = asyncio.Semaphore(concurrency)
+        self._hosts: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def get(self, address: str) -> bytes:
+        """One attempt. Its deadline covers the redirects and the body, and not the wait for a free connection."""
+        left = self._options.timeout
+        try:
+            for _ in range(_MAX_REDIRECTS + 1):
+                url = _exact_url(address)
+                host = self._hosts.setdefault(f"{url.host}:{url.port}", asyncio.Semaphore(self._options.per_host))
+                async with host, self._slots:
+                    start = time.monotonic()
+                    async with asyncio.timeout(left), self._open().get(url, allow_redirects=False) as response:
+                        if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
+                            return await self._body(response)
+                        address = urljoin(str(url), response.headers["Location"])
+                    left -= time.monotonic() - start
+        except TimeoutError:
+            raise RowError("timeout", f"not fetched within {self._options.timeout:g} s (fetch.timeout)", True) from None
+        except aiohttp.ClientSSLError as error:
+            raise RowError("tls", first_line(error)) from None
+        except ValueError:
+            raise RowError("bad_url", "not a valid URL") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise RowError("connection", first_line(error), retryable=True) from None
+        raise RowError("redirects", f"over {_MAX_REDIRECTS} redirects")
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, socket_factory=self._guarded_socket),
+                headers={"User-Agent": self._options.user_agent, "Accept": "image/*,*/*;q=0.8"},
+                timeout=aiohttp.ClientTimeout(total=None),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                trust_env=not self._options.public_only,  # a proxy would look names up out of the guard's sight
+            )
+        return self._session
+
+    def _guarded_socket(self, address_info: Any) -> socket.socket:
+        """Called with the very address to be connected to, so neither a name nor a redirect gets round it."""
+        family, kind, protocol, _, (host, *_) = address_info
+        check_address(host, self._options.public_only)
+        return _new_socket(family, kind, protocol)
+
+    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
+        if response.status != 200:
+            raise StatusError.of(response, response.reason, response.status in _PASSING_STATUSES)
+        if self._options.respect_noai and any(map(_opts_out, response.headers.getall("X-Robots-Tag", []))):
+            raise RowError("opted_out", "its X-Robots-Tag header forbids use by AI (fetch.respect_noai)")
+        limit = self._options.max_bytes
+        if (response.content_length or 0) > limit:
+            raise too_many_bytes(limit)
+        body = bytearray()
+        async for chunk in response.content.iter_any():
+            body += chunk
+            if len(body) > limit:
+                raise too_many_bytes(limit)
+        return bytes(body)
+
+
+def check_address(host: str, public_only: bool) -> None:
+    with contextlib.suppress(OSError):  # the system also takes an IPv4 address as one number, in hex or in octal
+        host = socket.inet_ntoa(socket.inet_aton(host))
+    address = ipaddress.ip_address(host.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_link_local or address in _METADATA:
+        raise RowError("forbidden_address", f"{address} is a link-local or cloud metadata address")
+    if public_only and not address.is_global:
+        raise RowError("forbidden_address", f"{address} is not a public address (fetch.public_only)")
+
+
+def _new_socket(family: int, kind: int, protocol: int) -> socket.socket:
+    return socket.socket(family, kind, protocol)
+
+
+def _exact_url(address: str) -> URL:
+    """Escapes what must be, and keeps the escapes that are there: a signature covers their spelling."""
+    origin = URL(address)
+    if origin.scheme not in ("http", "https"):
+        raise RowError("forbidden_address", f"redirected to the scheme {origin.scheme}")
+    url = URL(quote(address, safe="%/:?#[]@!$&'()*+,;=~"), encoded=True)
+    return url if address.isascii() else url.with_host(origin.host or "")
+
+
+def _opts_out(header: str) -> bool:
+    agent, colon, rules = header.lower().partition(":")
+    if not colon or "," in agent or agent.strip() == "unavailable_after" or agent.strip().startswith("max-"):
+        agent, rules = _AGENT, header.lower()
+    return agent.strip() == _AGENT and any(rule.strip() in ("noai", "noimageai") for rule in rules.split(","))
+
+
+def _seconds_until(retry_after: str) -> float:
+    try:
+        return (
+            float(retry_after)
+            if retry_after.isdigit()
+            else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+    except ValueError:
+        return 0

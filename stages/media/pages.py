@@ -1,0 +1,74 @@
+"""Documents of several pages: PDF and TIFF."""
+
+import io
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import IO, Any
+
+from PIL import Image, TiffImagePlugin
+
+from stages.core.errors import RowError
+
+_POINTS_PER_INCH = 72
+_REDUCED_COPY = 1  # the bit of a TIFF's NewSubfileType that marks a thumbnail
+
+
+def is_pdf(start: bytes) -> bool:
+    return start[:1024].lstrip(b"\xef\xbb\xbf\r\n\t ").startswith(b"%PDF-")
+
+
+def count_pdf_pages(stream: IO[bytes]) -> int:
+    with _opened(stream) as document:
+        return len(document)
+
+
+def count_tiff_pages(stream: IO[bytes]) -> int:
+    try:
+        return len(_tiff_pages(TiffImagePlugin.TiffImageFile(stream)))
+    except (SyntaxError, ValueError, TypeError, KeyError, EOFError, OSError):
+        return 1  # not a TIFF, or a damaged one: the decoder will say which
+
+
+def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Callable[[int, int], None]) -> Image.Image:
+    with _opened(io.BytesIO(data)) as document:
+        document.init_forms()  # or the values in form fields are left out
+        sheet = document[_index(page, len(document))]
+        scale = dpi / _POINTS_PER_INCH
+        check_size(*(math.ceil(side * scale) for side in sheet.get_size()))
+        return sheet.render(scale=scale).to_pil().convert("RGB")
+
+
+def turn_to_page(image: Image.Image, page: int | None) -> None:
+    frames = _tiff_pages(image) if image.format == "TIFF" else [0]
+    image.seek(frames[_index(page, len(frames))])
+
+
+def _tiff_pages(image: Any) -> list[int]:
+    frames = []
+    for frame in range(image.n_frames):
+        image.seek(frame)
+        if not image.tag_v2.get(254, 0) & _REDUCED_COPY:
+            frames.append(frame)
+    return frames or [0]
+
+
+def _index(page: int | None, count: int) -> int:
+    if page is None and count > 1:
+        raise RowError("several_pages", f"it has {count} pages: give it as an input file, or as {{path, page}}")
+    if not 1 <= (number := 1 if page is None else page) <= count:
+        raise RowError("no_such_page", f"it has {count} page(s), so no page {number}")
+    return number - 1
+
+
+@contextmanager
+def _opened(stream: IO[bytes]) -> Iterator[Any]:
+    import pypdfium2
+
+    try:
+        with closing(pypdfium2.PdfDocument(stream)) as document:
+            yield document
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            raise RowError("encrypted_pdf", "the PDF is encrypted, and needs a password") from None
+        raise RowError("broken_pdf", f"the PDF is damaged: {error}") from None

@@ -1,0 +1,25 @@
+"""What a model is shown of a row's images: each one whole, and then its crops."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from stages.core.record import Box, Picture
+
+
+@dataclass(frozen=True)
+class View:
+    picture: Picture
+    box: Box | None = None
+
+    @property
+    def key(self) -> tuple[tuple[str, int | None], Box | None]:
+        return self.picture.key, self.box
+
+    def pixels(self) -> Image.Image:
+        assert self.picture.pixels is not None
+        return self.picture.pixels.crop(self.box) if self.box else self.picture.pixels
+
+
+def views_of(pictures: list[Picture]) -> list[View]:
+    return [View(picture, box) for picture in pictures for box in (None, *picture.crops)]

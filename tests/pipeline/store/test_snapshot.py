@@ -1,0 +1,160 @@
+"""Readers beside a job that writes, on a local disk and on S3."""
+
+import errno
+import io
+import json
+import shutil
+import threading
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
+
+import pytest
+import s3fs
+
+from pipeline.commands.show import show_results
+from pipeline.evaluation import score as scoring
+from pipeline.evaluation.options import EvaluationOptions
+from pipeline.evaluation.score import score
+from pipeline.execution.ray import cluster
+from pipeline.export.destination import Destination
+from pipeline.export.formats import export
+from pipeline.report.page import report
+from pipeline.store import rewriting, snapshot
+from pipeline.store.output import Output
+from stages.core.errors import UsageError
+from tests.support.echo import write_jsonl
+from tests.support.interruptions import as_read, before_each_write, killed_at, run_local
+from tests.support.stores import s3_server
+
+IDS = list("abcde")
+EVALUATION = EvaluationOptions(reference="answer", metrics="contains")
+_folders = count()
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with s3_server() as server, cluster._environment(server.environment):
+        s3fs.S3FileSystem.clear_instance_cache()  # its clients keep the address of another module's server
+        s3fs.S3FileSystem().mkdir("bucket")
+        yield "s3://bucket"
+        s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def job(request, tmp_path, monkeypatch):
+    """Runs with these questions, one letter for each row, and compacts."""
+    on_s3 = getattr(request, "param", "local") == "s3"
+    folder = f"{request.getfixturevalue('bucket')}/{next(_folders)}" if on_s3 else str(tmp_path / "out")
+
+    def run(questions, **options):
+        rows = [{"id": name, "question": q, "answer": "q"} for name, q in zip(IDS, questions, strict=True)]
+        run_local(tmp_path, write_jsonl(tmp_path / "rows.jsonl", rows), output=folder, **options)
+
+    run.output = Output(folder)
+    run("qqqqq")
+    monkeypatch.setattr(rewriting, "SMALL_PARTS_KEPT", 1)
+    return run
+
+
+def exported(output, path):
+    export(output, Destination(str(path), overwrite=True), "jsonl")
+    rows = sorted(map(json.loads, path.read_text().splitlines()), key=lambda row: row["id"])
+    assert [row["id"] for row in rows] == IDS
+    return "".join(row["response"][0] for row in rows)
+
+
+@pytest.mark.parametrize("job", ["local", "s3"], indirect=True)
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_reader_whose_parts_change_under_it_starts_again_and_then_holds_them(job, tmp_path, monkeypatch, compact):
+    batches, jobs, calls = snapshot.Snapshot.batches, ["qqsqs", "qqrqr"], count()
+
+    def with_a_job_after_the_first_part(self, *given):
+        yield from batches(self, *given)
+        if jobs and (next(calls) == 0 or self._pinned):
+            job(jobs.pop(), output_={"compact": compact})
+
+    monkeypatch.setattr(snapshot.Snapshot, "batches", with_a_job_after_the_first_part)
+    assert (exported(job.output, tmp_path / "x.jsonl"), jobs) == ("qqrqr", [])
+
+
+def test_between_any_two_writes_of_a_job_each_reader_sees_each_id_once(job, tmp_path):
+    seen = []
+
+    def read():
+        seen.append(exported(job.output, tmp_path / "x.jsonl"))
+        scores = score(job.output, EVALUATION).metrics["contains"]
+        assert (scores.n, scores.value) == (5, seen[-1].count("q") / 5)
+        assert Path(report([job.output])).read_text().count("<article") == 5
+        with redirect_stdout(io.StringIO()) as shown:
+            show_results(job.output, 0)
+        assert sorted(shown.getvalue().splitlines()[::2]) == IDS
+
+    with before_each_write(read):
+        job("rqrrq")
+    assert list(dict.fromkeys(seen)) == ["qqqqq", "rqrqq", "rqrrq"]
+    assert not job.output.exists("scores.json")
+
+
+def test_a_listing_that_a_merge_overtakes_is_taken_again(job, monkeypatch):
+    listing = Output.listing
+    for torn in range(3):
+        calls = count()
+
+        def with_a_merge_inside(self, folder, torn=torn, calls=calls):
+            before = listing(self, folder)
+            if self is job.output and folder == "data" and next(calls) == torn:
+                job("qqqqq")
+                return before | listing(self, folder)
+            return before
+
+        job("qqqqq", overwrite=True, output_={"compact": False})
+        monkeypatch.setattr(Output, "listing", with_a_merge_inside)
+        rows = snapshot.consistently([job.output], lambda rows: rows.parts("data"))
+        assert [part.partition("-")[0] for part in rows] == ["data/merged"]
+
+
+def test_a_reader_in_another_thread_never_sees_a_row_twice_or_not_at_all(job):
+    jobs = threading.Thread(target=lambda: [job(questions) for questions in ["rqrqr", "qrrqq", "sssss"] * 2])
+    jobs.start()
+    while jobs.is_alive():
+        assert sorted(row["id"] for row in as_read(job.output)["data"]) == IDS
+    assert {row["response"][0] for row in as_read(job.output)["data"]} == {"s"}
+
+
+def test_scores_beside_a_job_meet_no_threshold_and_those_of_a_killed_job_are_refused(job):
+    found, gated = [], EVALUATION.model_copy(update={"thresholds": {"contains": 0}})
+    job("rqqqq", after_commit=lambda _: found.append(score(job.output, gated)))
+    assert (bool(found[0].missed), score(job.output, gated).missed) == (True, [])
+    with killed_at(8, job.output.address):
+        job("sssss")
+    with pytest.raises(UsageError, match="is running, so rows may be missing"):
+        score(job.output, EVALUATION)
+
+
+def test_scores_that_a_run_overtakes_are_not_left_to_pass_for_current(job, monkeypatch):
+    save = scoring.Scores.save
+    monkeypatch.setattr(scoring.Scores, "save", lambda *given: (job("rrrrr"), save(*given)))
+    assert "not saved" in score(job.output, EVALUATION).notices[0]
+    assert not job.output.exists("scores.json")
+
+
+def test_a_folder_that_cannot_be_written_to_is_read_all_the_same(job, tmp_path, monkeypatch):
+    writing = Output.writing
+
+    def on_a_read_only_mount(self, name):  # permissions would not stop root
+        if self.address == job.output.address:
+            raise OSError(errno.EROFS, "Read-only file system")
+        return writing(self, name)
+
+    monkeypatch.setattr(Output, "writing", on_a_read_only_mount)
+    scores, page = score(job.output, EVALUATION), Path(report([job.output]))
+    assert (scores.metrics["contains"].value, "not saved" in scores.notices[0]) == (1, True)
+    assert (page.read_text().count("<article"), exported(job.output, tmp_path / "x.jsonl")) == (5, "qqqqq")
+    shutil.rmtree(page.parent)
+
+
+def test_parts_may_be_links(job, tmp_path):
+    for part in list(tmp_path.glob("out/data/*")):
+        part.symlink_to(part.rename(tmp_path / part.name))
+    assert exported(job.output, tmp_path / "x.jsonl") == "qqqqq"

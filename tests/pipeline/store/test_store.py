@@ -1,0 +1,169 @@
+"""Whatever happens to an input and its runs, in any order, no result is lost and none is paid for twice."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.snapshot import consistently
+from tests.support.chats import encoded, picture
+from tests.support.echo import stored, write_jsonl
+from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local, settle
+
+IDS = st.sampled_from("abcde")
+RUNS = {"failing": st.sets(IDS, max_size=2) | st.just(set("abcde")), "compact": st.booleans(), "eager": st.booleans()}
+
+
+class Store(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.images, self.out = self.folder / "images", self.folder / "out"
+        self.images.mkdir()
+        self.rows = {name: {"question": "q", "answer": 0} for name in "abcde"}
+        self.widths, self.mounted = {}, True
+        self.seed = 0  # a setting that changes results
+        self.committed = {}  # each result that has been in data/ since the last overwrite, with its run's seed
+        for name in self.rows:
+            self.draw(name, 1)
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+
+    @initialize()
+    def first_run(self):
+        self.run(set(), False, True)
+
+    @rule(name=IDS, question=st.sampled_from(["q", "r"]), answer=st.integers(0, 1))
+    def edit(self, name, question, answer):
+        self.rows[name] = {"question": question, "answer": answer}
+
+    @rule(name=IDS)
+    def drop(self, name):
+        if len(self.rows) > 1:
+            self.rows.pop(name, None)
+
+    @rule(name=IDS, width=st.integers(1, 2))
+    def draw(self, name, width):
+        (self.images / f"{name}.png").write_bytes(encoded(picture(0, (width, 5))))
+        self.widths[name] = width
+
+    @rule(name=IDS)
+    def delete_image(self, name):
+        (self.images / f"{name}.png").unlink(missing_ok=True)
+        self.widths.pop(name, None)
+
+    @rule()
+    def move(self):
+        self.images = Path(shutil.copytree(old := self.images, tempfile.mkdtemp(dir=self.folder), dirs_exist_ok=True))
+        shutil.rmtree(old)
+
+    @rule()
+    def mount_or_unmount(self):
+        self.mounted = not self.mounted
+
+    @rule(**RUNS)
+    def run(self, failing, compact, eager):
+        self.attempt(10**6, failing, compact, eager, overwrite=False)
+
+    @rule(step=st.integers(0, 20), **RUNS)
+    def kill_a_run(self, step, failing, compact, eager):
+        self.attempt(step, failing, compact, eager, overwrite=False)
+
+    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 24), **RUNS)
+    def edit_and_kill_a_run(self, names, step, failing, compact, eager):
+        for name in names & self.rows.keys():
+            self.edit(name, "q" if self.rows[name]["question"] == "r" else "r", 0)
+        self.attempt(step, failing, compact, eager, overwrite=False)
+
+    @precondition(lambda self: self.committed)
+    @rule(step=st.integers(0, 30), **RUNS)
+    def overwrite(self, step, failing, compact, eager):
+        self.attempt(step, failing, compact, eager, overwrite=True)
+
+    def attempt(self, step, failing, compact, eager, overwrite):
+        before = {row["id"]: row["response"] for row in as_read(self.out)["data"]} if self.committed else {}
+        rows = [{"id": name, "image": f"{name}.png"} | row for name, row in self.rows.items()]
+        generated, seed = [], self.seed + overwrite
+        with killed_at(step, self.out) as deaths, patch.object(upkeep, "SMALL_PARTS_KEPT", 1):
+            run_local(
+                self.folder,
+                write_jsonl(self.folder / "rows.jsonl", rows),
+                overwrite,
+                failing,
+                settle if eager else lambda _: None,
+                generated,
+                input={"image_root": str(self.images if self.mounted else self.folder / "nowhere")},
+                generation={"seed": seed},
+                output_={"compact": compact},
+            )
+        new = dict.fromkeys(set(generated) & set(responses(on_disk(self.out))), seed)
+        if overwrite and new:
+            self.committed, self.seed, before = {}, seed, {}
+        self.committed |= new
+        if not deaths and (new or not overwrite):
+            assert new.keys() == set(generated)
+            self.check_finished(before, failing)
+        return bool(deaths)
+
+    def check_finished(self, before, failing):
+        data, errors = stored(self.out), stored(self.out, "errors")  # as any program reads them, with no id twice
+        assert not data.keys() & errors.keys()
+        assert errors.keys() <= self.rows.keys()
+        assert responses([*data.values(), *on_disk(self.out, "replaced")]) == sorted(self.committed)
+        assert all(data[name]["response"] == before[name] for name in before.keys() - self.rows.keys())
+        assert [path.name for path in self.out.glob(".*")] == []
+        for name, row in self.rows.items():
+            readable = self.mounted and name in self.widths
+            wanted = row["question"] + (f" {self.widths[name]}x5 " if readable else " ")
+            if before.get(name, "").startswith(wanted):
+                assert data[name]["response"] == before[name]
+            elif readable and name not in failing:
+                assert data[name]["response"].startswith(wanted)
+            else:
+                assert name in errors
+            assert json.loads((data | errors)[name]["input"]) == row
+
+    @invariant()
+    def every_result_is_kept(self):
+        assert self.committed.keys() <= set(responses(on_disk(self.out) + on_disk(self.out, "replaced")))
+
+    @invariant()
+    def readers_see_each_id_once_under_the_settings_that_made_it(self):
+        seen = as_read(self.out)
+        ids = [row["id"] for row in seen["data"] + seen["errors"]]
+        assert len(ids) == len(set(ids))
+        assert set(responses(seen["data"] + seen["replaced"])) <= self.committed.keys()
+        assert consistently([Output(str(self.out))], Manifest.require).config["generation"]["seed"] == self.seed
+
+
+TestStore = Store.TestCase
+TestStore.settings = settings(max_examples=20, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_compacts(overwrite):
+    for step in range(200):
+        store = Store()
+        store.first_run()
+        store.edit("a", "r", 0)  # in a part with a row that stays
+        store.edit("b", "q", 1)
+        store.edit("c", "r", 0)
+        store.edit("d", "r", 0)  # its part shrinks twice
+        store.edit("e", "r", 0)  # alone in its part
+        killed = store.attempt(step, {"c"}, True, True, overwrite)
+        store.every_result_is_kept()
+        store.readers_see_each_id_once_under_the_settings_that_made_it()
+        store.run(set(), False, True)
+        store.teardown()
+        if not killed:
+            break
+    assert 15 < step < 199

@@ -1,0 +1,165 @@
+"""Decoding, on images that each test makes."""
+
+import hashlib
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image, ImageOps
+
+from pipeline.execution.ray.actors import apply
+from stages.core.meter import Meter
+from stages.core.record import Picture, Record
+from stages.media.decode import Decode, DecodeOptions
+from tests.support.chats import encoded, picture
+from tests.support.harness import Harness
+
+PHOTO = picture(3, (48, 32))
+
+
+def decode(data, **options):
+    """The pixels as an array, or the failure."""
+    record = Record("row", images=[Picture(data=data, sha256=hashlib.sha256(data).hexdigest())])
+    apply([Decode(DecodeOptions(**options))], record, Meter())
+    if record.failure:
+        return record.failure
+    (image,) = record.images
+    assert (image.pixels.mode, image.pixels.size) == ("RGB", (image.width, image.height))
+    return np.asarray(image.pixels).astype(int)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_is_turned_upright(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    tagged = PHOTO.copy()
+    tagged.info["exif"] = exif.tobytes()
+    expected = np.asarray(ImageOps.exif_transpose(tagged))
+    pixels = decode(encoded(PHOTO, kind, exif=exif, **{} if kind == "TIFF" else {"quality": 100}))
+    assert pixels.shape == expected.shape
+    assert np.abs(pixels - expected).mean() < 8
+
+
+@pytest.mark.parametrize(
+    ("mode", "values", "options", "expected"),
+    [
+        ("RGBA", [(0, 0, 0, 0), (255, 0, 0, 128)], {}, [(255, 255, 255), (255, 127, 127)]),
+        ("LA", [(0, 0), (10, 255)], {}, [(255, 255, 255), (10, 10, 10)]),
+        ("RGB", [(1, 2, 3), (1, 2, 4)], {"transparency": (1, 2, 3)}, [(255, 255, 255), (1, 2, 4)]),
+        ("L", [7, 8], {"transparency": 7}, [(255, 255, 255), (8, 8, 8)]),
+        ("P", [0, 1], {"transparency": 0}, [(255, 255, 255), (0, 9, 0)]),
+    ],
+)
+def test_transparency_is_laid_on_white(mode, values, options, expected):
+    image = Image.new(mode, (2, 1))
+    if mode == "P":
+        image.putpalette([9, 0, 0, 0, 9, 0])
+    image.putdata(values)
+    assert decode(encoded(image, **options)).tolist() == [[list(pixel) for pixel in expected]]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "empty"),
+        (b"<!doctype html><title>Gone</title>", "HTML"),
+        (encoded(picture(1, (400, 300)), "JPEG")[:-2000], "damaged"),
+        (encoded(PHOTO)[:-200], "damaged"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
+    ],
+    ids=["empty", "html", "truncated jpeg", "truncated png", "postscript"],
+)
+def test_what_is_no_whole_image_fails_its_row(data, message):
+    assert message in decode(data).message
+
+
+def png(width, height, depth, colour_type, rows, *chunks):
+    """A PNG made byte by byte, for the kinds that Pillow cannot write."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    chunks = [
+        (b"IHDR", header),
+        *chunks,
+        (b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))),
+        (b"IEND", b""),
+    ]
+    packed = (
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(packed)
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "row", "transparent", "greys"),
+    [
+        (16, 0, "8080 4040", None, [128, 64]),
+        (16, 0, "8080 4040", "8080", [255, 64]),
+        (4, 0, "53", "0005", [255, 51]),
+        (2, 0, "60", "0001", [255, 170]),
+        (1, 0, "40", "0000", [255, 255]),
+        (16, 2, "2021 2021 2021 4040 4040 4040", "2021 2021 2021", [255, 64]),
+        (16, 4, "0000 0000 4040 ffff", None, [255, 64]),
+    ],
+)
+def test_every_depth_is_scaled_and_keeps_its_transparent_colour(depth, colour_type, row, transparent, greys):
+    chunks = [(b"tRNS", bytes.fromhex(transparent))] if transparent else []
+    assert decode(png(2, 1, depth, colour_type, [bytes.fromhex(row)], *chunks)).tolist() == [[[g] * 3 for g in greys]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("L", "JPEG"), ("1", "PNG"), ("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGB", "WEBP"), ("RGB", "AVIF"), ("P", "BMP")],
+)
+def test_other_modes_and_formats_give_rgb(mode, kind):
+    source = PHOTO.convert(mode)
+    assert np.abs(decode(encoded(source, kind)) - np.asarray(source.convert("RGB"))).mean() < 10
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_an_animation_gives_its_first_frame(kind):
+    red, blue = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    assert np.abs(decode(encoded(red, kind, save_all=True, append_images=[blue])) - (255, 0, 0)).max() < 5
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    "metadata", [{"exif": b"Exif\0\0II*\0\xff\xff\xff\xff junk"}, {"exif": b"Exif\0\0junk"}, {"xmp": b"<x:\xff"}]
+)
+def test_unreadable_metadata_does_not_spoil_good_pixels(kind, metadata):
+    assert (decode(encoded(PHOTO, kind, **metadata)) == decode(encoded(PHOTO, kind))).all()
+
+
+def test_heic_is_decoded_upright_with_the_extra_and_names_it_without(monkeypatch):
+    pillow_heif.register_heif_opener()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(PHOTO, "HEIF", exif=exif.tobytes(), quality=95)
+    assert np.abs(decode(data) - np.rot90(np.asarray(PHOTO), -1)).mean() < 10
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert "`heic` extra" in decode(data).message
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone():
+    assert "decode.max_pixels" in decode(png(100_000, 100_000, 8, 2, [b""])).message
+    assert "decode.max_pixels" in decode(encoded(PHOTO), max_pixels=1000).message
+    assert DecodeOptions().max_pixels > 16320 * 12240  # a 200-megapixel photo
+
+
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava", "qwen3-vl"])
+@pytest.mark.parametrize("size", [(1, 1), (300, 1), (300, 3), (3, 300), (690, 15420)])
+def test_an_odd_shape_keeps_its_colour_or_fails_its_row(checkpoint, family, size):
+    record = Harness(checkpoint(family)).record(
+        {"question": "q", "image": encoded(Image.new("RGB", size, (200, 100, 0)))}
+    )
+    if record.failure:
+        assert (family, record.failure.kind) == ("qwen3-vl", "processor_refused")
+    else:
+        pixels = record.request.tiles[0].pixels
+        assert [set(channel.flat) for channel in pixels.reshape(len(pixels), 3, -1).swapaxes(0, 1)] == [
+            {200},
+            {100},
+            {0},
+        ]

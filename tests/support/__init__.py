@@ -1,0 +1,1 @@
+"""What the tests share: small models, inputs, servers, and the oracle."""

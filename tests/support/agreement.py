@@ -1,0 +1,15 @@
+"""Runs chats through our engine and through `generate`, and compares the tokens."""
+
+from tests.support import oracle
+from tests.support.chats import as_row
+from tests.support.harness import Harness, completions
+
+
+def check_against_generate(name, chats, limits, resources, **processor):
+    harness = Harness(name, model_={"processor": processor}, resources=resources)
+    records = [harness.record(as_row(chat), str(n), max_new_tokens=limits[n]) for n, chat in enumerate(chats)]
+    ours = completions(harness.answer(records))
+    prepared = [oracle.inputs(name, chat, **processor) for chat in chats]
+    assert [record.reply.prompt_token_ids for record in records] == [p["input_ids"][0].tolist() for p in prepared]
+    assert ours == [oracle.completion(name, inputs, limit) for inputs, limit in zip(prepared, limits, strict=True)]
+    return harness.meter.take()

@@ -1,0 +1,84 @@
+"""A job's real stages, run in this process."""
+
+import asyncio
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from pipeline import Config
+from pipeline.execution.block import Block
+from pipeline.execution.job import Job
+from pipeline.execution.ray.actors import apply, apply_at_once
+from pipeline.planning.resources import Node, plan_resources
+from stages.chat.compose import Compose
+from stages.core.errors import RowError
+from stages.core.meter import Meter
+from stages.core.record import Record
+from stages.engines.checkpoint import find_checkpoint
+
+
+def make_config(model="unused", path="unused", output="unused", **sections):
+    base = {"input": {"path": path}, "model": {"name": model}, "output": {"path": str(output)}}
+    if not isinstance(path, str | list):
+        base["input"]["path"] = str(path)
+    for name, section in sections.items():
+        name = name.removesuffix("_")
+        base[name] = base.get(name, {}) | section if isinstance(section, dict) else section
+    return Config.model_validate(base)
+
+
+def composed(columns, row_id="row", root="/data", config=None, **sections):
+    config = config or make_config(**sections)
+    record = Record(row_id)
+    try:
+        Compose(config.input, config.prompt)(record, columns, root)
+    except RowError as error:
+        record.fail("render", error)
+    return record
+
+
+def fetched(records, fetch):
+    async def run():
+        try:
+            await apply_at_once(fetch, records)
+        finally:
+            await fetch.close()
+
+    asyncio.run(run())
+    return records
+
+
+class Harness:
+    def __init__(self, model, **sections):
+        self.config = make_config(model, **sections)
+        self.job = Job(self.config, find_checkpoint(self.config.model))
+        self.meter = Meter()
+        self.stages = self.job.cpu_stages(self.meter)
+
+    def record(self, columns, row_id="row", **generation):
+        """The row as the engine's actor receives it."""
+        (record,) = fetched([composed(columns, row_id, config=self.config)], self.job.fetch(self.meter))
+        apply(self.stages, record, self.meter)
+        if generation:
+            record.request = replace(record.request, options=record.request.options.model_copy(update=generation))
+        return Block.from_arrow(Block([record]).to_arrow()).records[0]
+
+    @contextmanager
+    def engine(self):
+        plan = plan_resources(self.config.pools, [Node(2)], 1)
+        engine = self.job.engine(replace(plan, engine_threads=self.config.resources.engine_threads or 1), self.meter)
+        with asyncio.Runner() as self.runner:
+            try:
+                yield engine
+            finally:
+                if closing := engine.close():
+                    self.runner.run(closing)
+
+    def answer(self, records, engine=None):
+        with nullcontext(engine) if engine else self.engine() as engine:
+            self.runner.run(apply_at_once(engine, records))
+        return records
+
+
+def completions(records):
+    assert [record.failure for record in records] == [None] * len(records)
+    return [record.reply.completion_token_ids for record in records]

@@ -1,0 +1,5 @@
+"""Paths in the repository."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
