@@ -14,11 +14,3 @@ class RunResult:
     seconds: float
     ok: bool  # whether the failed rows are within max_failed_fraction, and the scores meet their thresholds
     scores: dict[str, float] = field(default_factory=dict)  # by metric
-
-
-class RunFailedError(Exception):
-    """The job stopped for a cause that is neither one row nor the config. What was committed stays."""
-
-
-class IncompleteError(Exception):
-    """A command did what it could, which was not all that it was asked."""

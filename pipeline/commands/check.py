@@ -1,20 +1,29 @@
 """`panscan check`: a sample of the input through every stage but the model, with no Ray and no weights."""
 
 import asyncio
+import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+import typer
 
+from pipeline.commands.arguments import Settings
+from pipeline.config import parts
+from pipeline.config.loading import load_config
 from pipeline.config.model import Config
+from pipeline.evaluation.score import check_can_score
 from pipeline.execution.job import Job
-from pipeline.execution.ray.actors import apply, apply_at_once
 from pipeline.planning.survey import Survey, survey_input
 from pipeline.planning.work import Work, read_records
+from pipeline.sources.options import ReadOptions
 from pipeline.store.id_index import merged
+from pipeline.store.output import Output
 from pipeline.terminal import put, visible
+from stages.core.apply import apply, apply_concurrently
 from stages.core.meter import Meter
 from stages.core.record import Record
 from stages.engines.checkpoint import find_checkpoint
@@ -29,13 +38,25 @@ class _Size:
     tokens: int
 
 
-def check(config: Config, rows: int, prompts: int) -> bool:
+def check(
+    settings: Settings = None,
+    rows: Annotated[int, typer.Option(min=1, help="The size of the sample.")] = 16,
+    prompts: Annotated[int, typer.Option(min=0, help="How many of its prompts to print.")] = 2,
+) -> None:
+    """Try a sample through every stage but the model."""
+    config = load_config(settings or [], defaults={"output": {"path": os.devnull}})
+    raise typer.Exit(0 if check_job(config, rows, prompts) else 1)
+
+
+def check_job(config: Config, rows: int, prompts: int) -> bool:
     """Prints the findings. Returns whether the sample's failures are within `max_failed_fraction`."""
-    survey = survey_input(config)
-    job, meter = Job(config, find_checkpoint(config.model)), Meter()
-    stages = job.cpu_stages(meter)
+    reading, output = parts.read_options(config), Output(config.output.path)
+    check_can_score(output, config.evaluation)
+    survey = survey_input(reading, config.fetch, output)
+    job, meter = parts.make_job(config, find_checkpoint(config.model)), Meter()
+    stages = job.stages_around(half := job.cpu_half(meter), meter)
     general = survey.notices + meter.take().notices
-    records = list(_sample(survey, config, rows))
+    records = list(_sample(survey, reading, rows))
     asyncio.run(_fetch(job, records, meter))
 
     sizes: dict[str, _Size] = {}
@@ -51,10 +72,11 @@ def check(config: Config, rows: int, prompts: int) -> bool:
             )
             if len(sizes) <= prompts:
                 put(f"The prompt of {record.id}, as the model gets it:")
-                put(textwrap.indent(visible(job.spell(stages, record)), "  ") + "\n")
+                prompt = half.spell(request.token_ids) if half.spell else record.prompt
+                put(textwrap.indent(visible(prompt), "  ") + "\n")
         record.images, record.request = [], None
 
-    if config.model.engine == "openai":
+    if not half.spell:
         general.append("The server makes the tiles and tokens, so they are not counted here. It was not called.")
     _put_sizes(sizes)
     failures = [(record.id, record.failure) for record in records if record.failure]
@@ -68,18 +90,18 @@ def check(config: Config, rows: int, prompts: int) -> bool:
     return len(failures) <= config.max_failed_fraction * len(records)
 
 
-def _sample(survey: Survey, config: Config, rows: int) -> Iterator[Record]:
+def _sample(survey: Survey, reading: ReadOptions, rows: int) -> Iterator[Record]:
     """The rows with the lowest hashes: spread over the whole input, and the same each time."""
     chosen = merged(part.keys for part in survey.work)[:rows]
     for part in survey.work:
         if len(keys := np.intersect1d(part.keys, chosen)):
-            yield from read_records(Work(part.shard, keys), config)
+            yield from read_records(Work(part.shard, keys), reading)
 
 
 async def _fetch(job: Job, records: list[Record], meter: Meter) -> None:
     fetch = job.fetch(meter)
     try:
-        await apply_at_once(fetch, records)
+        await apply_concurrently(fetch, records)
     finally:
         await fetch.close()
 

@@ -3,13 +3,28 @@
 import textwrap
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
+import typer
+
+from pipeline.commands.arguments import OutputPath
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.snapshot import consistently
 from pipeline.terminal import put, say, visible
 from stages.core.errors import UsageError
+
+
+def show(
+    output: OutputPath,
+    row_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The row to show whole.")] = None,
+    limit: Annotated[int, typer.Option(min=0, help="The most results, and failures, to print. 0 prints all.")] = 50,
+) -> None:
+    """Print the results, or all about one row."""
+    if row_id is None:
+        show_results(Output(output), limit)
+    else:
+        show_row(Output(output), row_id)
 
 
 def show_results(output: Output, limit: int) -> None:

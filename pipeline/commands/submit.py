@@ -6,13 +6,15 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 import yaml
 
-from pipeline.config.loading import read_yaml
+from pipeline.commands.arguments import Overwrite, Settings
+from pipeline.config.loading import load_config, read_yaml
 from pipeline.config.model import Config
-from pipeline.result import IncompleteError
+from pipeline.errors import IncompleteError
 from pipeline.terminal import printable, progress_stream, put, say
 from stages.core.errors import UsageError, first_line
 from stages.io.address import redact, redact_address, resolve, scheme_of
@@ -20,7 +22,18 @@ from stages.io.address import redact, redact_address, resolve, scheme_of
 _PACKAGES = ("pipeline", "stages")
 
 
-def submit(config: Config, address: str, runtime_env: str | None, overwrite: bool, detach: bool) -> int:
+def submit(
+    address: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard, such as http://head:8265.")],
+    settings: Settings = None,
+    runtime_env: Annotated[str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Send a job to a Ray cluster, and follow its log."""
+    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach))
+
+
+def submit_job(config: Config, address: str, runtime_env: str | None, overwrite: bool, detach: bool) -> int:
     """Returns the job's exit status."""
     settings, environment = _portable(config), read_yaml(runtime_env) if runtime_env else {}
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # the client would prefer these to its argument

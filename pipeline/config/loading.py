@@ -1,6 +1,5 @@
 """Builds a config from a YAML file and `key=value` overrides, with one clear message for each mistake."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from pipeline.config.model import Config
 from pipeline.evaluation.options import EvaluationOptions
-from stages.core.errors import UsageError
+from stages.core.errors import UsageError, did_you_mean
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 _MAX_BYTES = 2**20
@@ -149,8 +148,8 @@ def _explain(problem: Any) -> tuple[str, str]:
     if problem["type"] == "extra_forbidden":
         elsewhere = [other for other in known if other.rpartition(".")[2] == path[-1]]
         longer = [other for other in known if other.startswith(key)]
-        nearest = elsewhere or longer or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
-        return key, f"unknown key {key}" + (f" (did you mean {nearest[0]}?)" if nearest else "")
+        hint = did_you_mean(key, (elsewhere or longer)[:1], cutoff=0) or did_you_mean(key, known, cutoff=0.5)
+        return key, f"unknown key {key}{hint}"
     if problem["type"] == "missing":
         return key, f"{key} is required"
     if problem["type"] == "model_type":

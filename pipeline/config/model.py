@@ -4,14 +4,16 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from pipeline.config.engine_keys import check_support
+from pipeline.config.engine_keys import check_engine_keys
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.planning.resources import ResourceOptions
 from pipeline.sources.options import InputOptions
 from pipeline.store.output import OutputOptions
 from stages.chat.prompt import PromptOptions
+from stages.core.generation import GenerationOptions
 from stages.core.options import Options
-from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.options import ModelOptions
+from stages.engines.table import ENGINES
 from stages.media.decode import DecodeOptions
 from stages.media.fetch import FetchOptions
 from stages.media.pan_and_scan import PanAndScanOptions
@@ -34,16 +36,18 @@ class Config(Options):
 
     @model_validator(mode="after")
     def _fits_its_engine(self) -> "Config":
-        check_support(self)
+        check_engine_keys(self, self.model)
+        if self.generation.constrained and self.prompt.assistant:
+            raise ValueError("prompt.assistant cannot go with generation.json_schema or generation.choices")
         return self
 
     @property
     def pools(self) -> ResourceOptions:
         """The resources to plan with. A server needs no GPU of ours, and one actor can keep it full."""
-        if self.model.engine != "openai":
+        if ENGINES[self.model.engine].loads_weights:
             return self.resources
-        actors, at_hand = self.resources.engine_actors or 1, 2 * self.resources.concurrency
-        return self.resources.model_copy(update={"gpus_per_engine": 0, "engine_actors": actors, "max_batch": at_hand})
+        actors, queued = self.resources.engine_actors or 1, 2 * self.resources.concurrency
+        return self.resources.model_copy(update={"gpus_per_engine": 0, "engine_actors": actors, "max_batch": queued})
 
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""

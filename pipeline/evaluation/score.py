@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.evaluation.case import Case, references_in
 from pipeline.evaluation.intervals import Score, resampled_sums
-from pipeline.evaluation.metrics import Floats, metric_named
+from pipeline.evaluation.metrics import METRICS, Floats, import_metric, metric_named
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.scores import Counts, Group, Scores
 from pipeline.store.lock import is_held
@@ -25,6 +25,14 @@ from stages.io.address import redact
 
 _MOST_GROUPS = 1000
 _PRINTED_GROUPS = 40
+
+
+def check_can_score(output: Output, options: EvaluationOptions) -> None:
+    """Before a run, what would stop its scoring."""
+    for name in set(options.metrics) - METRICS.keys():
+        import_metric(name)
+    if options.metrics:
+        check_replaceable(output, SCORES, ROW_SCORES)
 
 
 def score(output: Output, options: EvaluationOptions) -> Scores:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
-from stages.core.cache import MIB
 from stages.core.record import Record
+from stages.core.units import MIB
 
 _WINDOW_ROWS = 1024
 _WINDOW_BYTES = 32 * MIB

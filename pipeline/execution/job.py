@@ -1,24 +1,22 @@
-"""Builds a job's stages. Each method is called in the actor that runs its stages, so only those import torch."""
+"""Builds a job's stages. Each method is called in the process that runs its stages, so only those import torch."""
 
 import io
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any
 
-from pipeline.config.model import Config
 from pipeline.execution.block import Block
+from pipeline.execution.grouping import grouped
 from pipeline.planning.resources import ResourcePlan
-from pipeline.planning.work import Work, read_blocks
-from stages.core.cache import GIB
-from stages.core.errors import RowError, UsageError
+from pipeline.planning.work import Work, read_records
+from pipeline.sources.options import ReadOptions
+from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
-from stages.engines.checkpoint import Checkpoint
-from stages.engines.openai.client import Client
-from stages.engines.openai.messages import Messages
-from stages.media.decode import Decode
-from stages.media.fetch import Fetch
+from stages.core.units import GIB
+from stages.engines.build import CpuHalf, EngineSettings, Placement, builder_of
+from stages.media.decode import Decode, DecodeOptions
+from stages.media.fetch import Fetch, FetchOptions
 from stages.media.pan_and_scan import PanAndScan
 
 _MOST_EMBEDDED = GIB
@@ -26,68 +24,40 @@ _MOST_EMBEDDED = GIB
 
 @dataclass(frozen=True)
 class Job:
-    config: Config
-    checkpoint: Checkpoint
+    reading: ReadOptions
+    fetch_options: FetchOptions
+    decode_options: DecodeOptions
+    engine_settings: EngineSettings
+    embed_images: bool
 
     def read(self, work: Work, block_rows: int) -> Iterator[Block]:
-        return read_blocks(work, self.config, block_rows)
+        """The same blocks on every call, as Ray needs for a retry."""
+        start = time.perf_counter()
+        for records in grouped(read_records(work, self.reading), block_rows):
+            block = Block(records)
+            block.readings.seconds["read"] = time.perf_counter() - start
+            yield block
+            start = time.perf_counter()
 
     def fetch(self, meter: Meter) -> Fetch:
-        return Fetch(self.config.fetch, meter)
+        return Fetch(self.fetch_options, meter)
 
     def cpu_stages(self, meter: Meter) -> list[Stage]:
-        config = self.config
-        decode, crop = Decode(config.decode), PanAndScan(config.pan_and_scan)
-        shed = DropPixels(keep_bytes=config.output.images == "embed")
-        if config.model.engine == "openai":
-            return [decode, crop, Messages(config.generation), shed]
+        return self.stages_around(self.cpu_half(meter), meter)
 
-        from stages.engines.transformers.build import cpu_half
+    def cpu_half(self, meter: Meter) -> CpuHalf:
+        return builder_of(self.engine_settings.model, meter).cpu_half(self.engine_settings, meter)
 
-        render, preprocess = cpu_half(self.checkpoint, config.model, config.prompt, config.generation, meter)
-        preprocess.note_cost_of(config.pan_and_scan)
-        stages: list[Stage] = [decode, *render, crop, preprocess]
-        if config.model.engine == "vllm":
-            arguments = self._vllm_arguments(gpu=False)
-            from stages.engines.vllm.prepare import Prepare
-
-            stages.append(Prepare(arguments, preprocess))
-        return [*stages, shed]
-
-    def spell(self, cpu_stages: list[Stage], record: Record) -> str:
-        """A prompt's text, with each run of image tokens folded."""
-        if not record.request or not record.request.token_ids:
-            return record.prompt
-
-        from stages.engines.transformers.processing.preprocess import Preprocess
-
-        return next(stage for stage in cpu_stages if isinstance(stage, Preprocess)).spell(record.request.token_ids)
+    def stages_around(self, half: CpuHalf, meter: Meter) -> list[Stage]:
+        decode, crop = Decode(self.decode_options, meter), PanAndScan(self.engine_settings.pan_and_scan)
+        return [decode, *half.render, crop, *half.preprocess, DropPixels(self.embed_images)]
 
     def engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
-        model, gpu = self.config.model, plan.gpus_per_engine > 0
-        if model.engine == "openai":
-            from stages.engines.openai.engine import ServedEngine
+        placement = Placement(plan.gpus_per_engine > 0, plan.engine_threads, plan.engine.most)
+        return builder_of(self.engine_settings.model, meter).engine(self.engine_settings, placement, meter)
 
-            client = Client(model, self.config.resources, plan.engine.most, meter)
-            return ServedEngine(model, self.config.generation, client, meter)
-        if model.engine == "vllm":
-            arguments = self._vllm_arguments(gpu)
-            from stages.engines.vllm.engine import VllmEngine
-
-            return VllmEngine(arguments, meter)
-
-        from stages.engines.transformers.engine import Engine
-
-        options = self.config.resources.model_copy(update={"engine_threads": plan.engine_threads})
-        return Engine.load(self.checkpoint, model, options, gpu, meter)
-
-    def _vllm_arguments(self, gpu: bool) -> Any:
-        if not find_spec("vllm"):
-            raise UsageError("model.engine: vllm needs panscan's `vllm` extra, on every node")
-
-        from stages.engines.vllm.arguments import engine_arguments
-
-        return engine_arguments(self.checkpoint, self.config.model, self.config.resources, gpu)
+    def count_gpus(self, meter: Meter) -> int:
+        return builder_of(self.engine_settings.model, meter).count_gpus()
 
 
 @dataclass

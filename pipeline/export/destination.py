@@ -7,13 +7,14 @@ import re
 import sqlite3
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 from pipeline.store.output import Output
 from stages.core.errors import UsageError, first_line
 from stages.io.address import locate, redact, redact_address, resolve, scheme_of
+from stages.io.atomic import atomic_write
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|]|^\.+$')
 _LONGEST_NAME = 200  # bytes, with room for an ending under the usual 255
@@ -64,7 +65,7 @@ class Destination:
         if self._store.isdir(self._root):
             raise UsageError(f"{self} is a folder, and this format writes one file")
         self._check_free(self._root)
-        with self._writing(self._root) as stream:
+        with self._writing(self._address) as stream:
             yield stream
 
     def write_lines(self, lines: Iterable[dict[str, Any]]) -> int:
@@ -102,7 +103,7 @@ class Destination:
                     differing, example = differing + 1, example or name
                     if not self._overwrite:
                         continue
-                with self._writing(f"{self._root}/{name}") as stream:
+                with self._writing(f"{self._address}/{name}") as stream:
                     stream.write(content)
                 written += 1
         self.notes = [f"{same:,} were there already."] if same else []
@@ -131,18 +132,10 @@ class Destination:
             raise UsageError(f"{path} exists; pass --overwrite to replace it")
 
     @contextmanager
-    def _writing(self, path: str) -> Iterator[IO[bytes]]:
-        """The file appears once it is whole."""
-        draft = f"{path.rpartition('/')[0]}/.export-{uuid.uuid4().hex}"
+    def _writing(self, address: str) -> Iterator[IO[bytes]]:
         try:
-            if self._local:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            with self._store.open(draft, "wb") as stream:
+            with atomic_write(address, f"{os.path.dirname(address)}/.export-{uuid.uuid4().hex}") as stream:
                 yield stream
-            (os.replace if self._local else self._store.mv)(draft, path)
-        except BaseException as error:
-            with suppress(OSError):
-                self._store.rm_file(draft)
-            if isinstance(error, OSError):
-                raise UsageError(f"cannot write {path}: {error.strerror or redact(first_line(error))}") from None
-            raise
+        except OSError as error:
+            cause = error.strerror or redact(first_line(error))
+            raise UsageError(f"cannot write {redact_address(address)}: {cause}") from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Literal
+from typing import NamedTuple
 
 from pipeline.export.batch_results import export_openai
 from pipeline.export.captions import export_txt
@@ -18,34 +18,39 @@ from pipeline.terminal import say
 from stages.core.errors import UsageError
 from stages.io.address import redact_address, without_query
 
-Format = Literal["jsonl", "csv", "parquet", "txt", "openai", "chat", "transformers", "markdown"]
-_BY_ENDING: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}
 
-# Each returns what it wrote, in words.
-_WRITERS: dict[Format, Callable[[Output, Destination], str]] = {
-    "jsonl": export_jsonl,
-    "csv": export_csv,
-    "parquet": export_parquet,
-    "txt": export_txt,
-    "openai": export_openai,
-    "chat": export_chat,
-    "transformers": export_transformers,
-    "markdown": export_markdown,
+class ExportFormat(NamedTuple):
+    write: Callable[[Output, Destination], str]  # returns what it wrote, in words
+    endings: tuple[str, ...] = ()  # of a destination that needs no --format
+
+
+FORMATS = {
+    "jsonl": ExportFormat(export_jsonl, (".jsonl", ".ndjson")),
+    "csv": ExportFormat(export_csv, (".csv",)),
+    "parquet": ExportFormat(export_parquet, (".parquet",)),
+    "txt": ExportFormat(export_txt),
+    "openai": ExportFormat(export_openai),
+    "chat": ExportFormat(export_chat),
+    "transformers": ExportFormat(export_transformers),
+    "markdown": ExportFormat(export_markdown),
 }
 
 
-def format_of(destination: str) -> Format:
-    if kind := _BY_ENDING.get(os.path.splitext(without_query(destination))[1].lower()):
+def format_of(destination: str) -> str:
+    ending = os.path.splitext(without_query(destination))[1].lower()
+    if kind := next((name for name, entry in FORMATS.items() if ending in entry.endings), None):
         return kind
     raise UsageError(
         f"cannot tell the format of {redact_address(destination)}: end it in .jsonl, .csv or .parquet, "
-        f"or pass --format ({', '.join(_WRITERS)})"
+        f"or pass --format ({', '.join(FORMATS)})"
     )
 
 
-def export(output: Output, destination: Destination, kind: Format) -> None:
+def export(output: Output, destination: Destination, kind: str) -> None:
     destination.check_apart_from(output)
-    written, manifest = consistently([output], lambda rows: (_WRITERS[kind](rows, destination), Manifest.require(rows)))
+    written, manifest = consistently(
+        [output], lambda rows: (FORMATS[kind].write(rows, destination), Manifest.require(rows))
+    )
     say(f"Wrote {written} to {destination}.")
     for note in destination.notes:
         say(note)

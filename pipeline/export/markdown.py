@@ -8,8 +8,8 @@ from typing import Any
 from pipeline.export.destination import Destination, Piece, file_name
 from pipeline.store.output import Folder, Output
 from stages.core.errors import UsageError, first_line
+from stages.media.pages import split_page
 
-_PAGE = re.compile(r"(.*)#page=(\d+)", re.DOTALL)
 _ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)
 _COLUMNS: dict[Folder, list[str]] = {"data": ["response", "finish_reason"], "errors": ["error"]}
 _CAUSES = {"length": "it reached the token limit", "repetition": "the model fell into a loop"}
@@ -27,13 +27,13 @@ def _pieces(output: Output) -> Iterator[Piece]:
     absent: dict[str, set[int]] = {}  # pages not yet met, for each document
     for folder, columns in _COLUMNS.items():
         for row in output.rows(folder, ["id", "input", *columns]):
-            match = _PAGE.fullmatch(row["id"])
-            document, page = (match[1], int(match[2])) if match else (row["id"], 1)
-            if match and isinstance(pages := json.loads(row["input"]).get("pages"), int):
+            document, number = split_page(row["id"])
+            paged, page = number is not None, 1 if number is None else number
+            if paged and isinstance(pages := json.loads(row["input"]).get("pages"), int):
                 absent.setdefault(document, set(range(1, pages + 1))).discard(page)
                 if not absent[document]:
                     del absent[document]
-            subject = f"Page {page}" if match else "This document"
+            subject = f"Page {page}" if paged else "This document"
             failed = folder == "errors"
             yield _piece(document, page, _mark(f"{subject} failed: {row['error']}") if failed else _page(row, subject))
     for document, numbers in absent.items():

@@ -7,19 +7,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.config.model import Config
-from pipeline.execution.ray.actors import apply
+from pipeline.errors import IncompleteError
 from pipeline.export import stored_images
 from pipeline.export.chats import before_reply
 from pipeline.export.destination import Destination
-from pipeline.result import IncompleteError
 from pipeline.store import schema
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.row_groups import write_rows
+from stages.core.apply import apply
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
-from stages.media.decode import Decode, is_heic
+from stages.media.decode import is_heic
 from stages.media.pages import is_pdf
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string()})
@@ -40,13 +39,13 @@ _SCHEMA = pa.schema(
 
 
 def export_chat(output: Output, destination: Destination) -> str:
-    config = Config.model_validate(Manifest.require(output).config)
-    decode, left_out, first_cause = Decode(config.decode), 0, ""
+    manifest = Manifest.require(output)
+    decode, left_out, first_cause = stored_images.decoder(manifest), 0, ""
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal left_out, first_cause
         stored = output.rows("data", [*stored_images.COLUMNS, "messages", "response", "finish_reason"])
-        for row, record in stored_images.with_images(stored, config.fetch):
+        for row, record in stored_images.with_images(stored, manifest):
             if any(map(_needs_converting, record.images)):
                 apply([decode], record, Meter())
             if record.failure:

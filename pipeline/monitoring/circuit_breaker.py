@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from pipeline.result import RunFailedError
+from pipeline.errors import RunFailedError
 from stages.core.record import Record
 
 _NEARLY_ALL = 0.95

@@ -1,25 +1,26 @@
-"""One bar on a terminal, and plain lines in a log."""
+"""One bar on a terminal, and plain lines in a log. It has its own thread, so it moves while a model loads."""
 
+import threading
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from pipeline.execution.ray.sink import Tally
-from pipeline.planning.resources import ResourcePlan
+from pipeline.monitoring.tally import Tally
 from pipeline.terminal import printable, progress_stream, say
+from stages.core.meter import Status
 
 _LINE_SECONDS = 10
+_UPDATE_SECONDS = 0.25
 
 
 class Progress:
-    def __init__(self, todo: int, skipped: int, tally: Tally) -> None:
+    def __init__(self, todo: int, tally: Tally) -> None:
+        self.statuses: list[Status] = []  # one for each process that runs stages; the executor keeps them fresh
+        self.waiting_for = ""  # as in "waiting for GPUs"
         self._todo = todo
-        self._skipped = skipped
         self._tally = tally
         self._bar = Bar(
             SpinnerColumn(),
@@ -31,64 +32,62 @@ class Progress:
             transient=True,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task("starting Ray", total=todo)
+        self._task = self._bar.add_task("", total=todo)
         self._on_terminal = progress_stream().isatty()
         self._start = self._last_line = time.monotonic()
+        self._phases_shown = {""}
         self._notices_shown = 0
-        self.has_gpus: Callable[[], bool] = lambda: True
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._keep_updating, name="progress", daemon=True)
 
     def __enter__(self) -> "Progress":
         if self._on_terminal:
             self._bar.start()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        self._show_notices()
         if self._on_terminal:
             self._bar.stop()
 
-    def waiting(self, text: str) -> None:
-        if self._on_terminal:
-            self._bar.update(self._task, description=text)
-        elif self._last_line == self._start or time.monotonic() - self._last_line >= _LINE_SECONDS:
-            self._last_line = time.monotonic()
-            say(text[0].upper() + text[1:])
-
-    def begin(self, model: str, server: str | None, plan: ResourcePlan, log: Path) -> None:
-        pool = plan.engine
-        size = f"{pool.actors} to {pool.most}" if pool.most > pool.actors else pool.actors
-        engines = f"{size} GPU actor(s)" if plan.gpus_per_engine else server or "the CPU"
-        earlier = f" ({self._skipped:,} done before)" if self._skipped else ""
-        self._say(f"{self._todo:,} row(s) to do{earlier}, with {model} on {engines}. Ray's log: {log}")
-        if plan.engines_waiting:
-            self._say(
-                f"Note: {plan.engines_waiting} engine(s) are waiting for GPUs, and join when the cluster has them."
-            )
-        self._start = self._last_line = time.monotonic()
-        self.update()
-
-    def update(self) -> None:
-        notices = self._tally.readings.notices
-        for notice in notices[self._notices_shown :]:
-            self._say(f"Note: {notice}")
-        self._notices_shown = len(notices)
-        if self._on_terminal:
-            self._bar.update(self._task, completed=self._tally.done + self._tally.failed, description=self._line())
-        elif time.monotonic() - self._last_line >= _LINE_SECONDS:
-            self._last_line = time.monotonic()
-            say(self._line())
-
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if self._on_terminal:  # above the bar
             self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
         else:
             say(text)
 
-    def _line(self) -> str:
-        ended, elapsed = self._tally.done + self._tally.failed, time.monotonic() - self._start
-        counts = f"{ended:,}/{self._todo:,} rows, {self._tally.failed:,} failed"
-        if not self.has_gpus():
-            return f"{counts}, waiting for GPUs"
-        if not ended:
-            return f"{counts}, {elapsed:.0f} s into start-up and the first rows"
-        left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))
-        return f"{counts}, {ended / elapsed:,.2f} rows/s, {left} left"
+    def _keep_updating(self) -> None:
+        while not self._ended.wait(_UPDATE_SECONDS):
+            self._show_notices()
+            phase = self.waiting_for or next((status.phase for status in self.statuses if status.phase), "")
+            line, name = self._line(phase), phase.partition(":")[0]
+            if self._on_terminal:
+                self._bar.update(self._task, completed=self._tally.done + self._tally.failed, description=line)
+            elif name not in self._phases_shown or time.monotonic() - self._last_line >= _LINE_SECONDS:
+                self._phases_shown.add(name)
+                self._last_line = time.monotonic()
+                say(line)
+
+    def _show_notices(self) -> None:
+        for notice in self._tally.readings.notices[self._notices_shown :]:
+            self.say(f"Note: {notice}")
+            self._notices_shown += 1
+
+    def _line(self, phase: str) -> str:
+        tally, elapsed = self._tally, time.monotonic() - self._start
+        ended, counts = tally.done + tally.failed, tally.readings.counts
+        # An engine counts tokens as it makes them. A server's are known only from finished rows.
+        prompt = max(counts.get("prompt_tokens", 0), sum(status.prompt_tokens for status in self.statuses))
+        new = max(counts.get("completion_tokens", 0), sum(status.new_tokens for status in self.statuses))
+        parts = [f"{ended:,}/{self._todo:,} rows", f"{tally.failed:,} failed"]
+        if prompt or new:
+            parts.append(f"{prompt:,} prompt and {new:,} new tokens")
+        if phase or not ended:
+            parts.append(f"{phase or 'working on the first rows'} ({elapsed:.0f} s)")
+        else:
+            left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))
+            parts += [f"{ended / elapsed:,.2f} rows/s", f"{left} left"]
+        return ", ".join(parts)

@@ -1,8 +1,7 @@
 """What a person reads at the end of a run."""
 
-from pipeline.config.model import Config
-from pipeline.execution.ray.sink import Tally
 from pipeline.monitoring.bottleneck import Bottleneck
+from pipeline.monitoring.tally import Tally
 from pipeline.result import RunResult
 from pipeline.terminal import say
 
@@ -16,7 +15,9 @@ _SAVINGS = {
 }
 
 
-def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, config: Config, notes: list[str]) -> None:
+def print_summary(
+    result: RunResult, tally: Tally, bottleneck: Bottleneck | None, max_failed_fraction: float, notes: list[str]
+) -> None:
     if tally.done + tally.failed:
         _say_counts(result, tally)
         _say_speed(result, tally, bottleneck)
@@ -25,8 +26,8 @@ def summary(result: RunResult, tally: Tally, bottleneck: Bottleneck | None, conf
         say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
     for note in notes:
         say(note)
-    if result.failed > config.max_failed_fraction * result.rows:
-        say(f"More than max_failed_fraction ({config.max_failed_fraction:g}) of the rows failed.")
+    if result.failed > max_failed_fraction * result.rows:
+        say(f"More than max_failed_fraction ({max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")
 
 

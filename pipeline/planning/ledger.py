@@ -16,10 +16,10 @@ from pipeline.store.output import Folder, Output
 from stages.core.record import Fingerprint
 
 
-class Sorting(NamedTuple):
+class Classified(NamedTuple):
     todo: Mask
     failed_before: Mask
-    suspect: Mask  # rows with results, which may have changed
+    touched: Mask  # rows with results, which may have changed
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ class Ledger:
     def given_up(self) -> int:
         return int(np.count_nonzero(self._lasting.counts))
 
-    def met_twice(self) -> Keys:
-        return merged([self._results.met_twice(), self._failures.met_twice()])
+    def seen_twice(self) -> Keys:
+        return merged([self._results.seen_twice(), self._failures.seen_twice()])
 
-    def sort_out(self, keys: Keys, fingerprints: list[Fingerprint]) -> Sorting:
+    def classify(self, keys: Keys, fingerprints: list[Fingerprint]) -> Classified:
         """Takes each batch of the input, once."""
         quick = b"".join(fingerprint.quick for fingerprint in fingerprints)
-        has_result, failed = self._results.meet(keys), self._failures.meet(keys)
-        self._lasting.meet(keys[given_up := self._lasting.matches(keys, quick) & ~has_result])
-        return Sorting(~has_result & ~given_up, failed, has_result & ~self._results.matches(keys, quick))
+        has_result, failed = self._results.mark_seen(keys), self._failures.mark_seen(keys)
+        self._lasting.mark_seen(keys[given_up := self._lasting.matches(keys, quick) & ~has_result])
+        return Classified(~has_result & ~given_up, failed, has_result & ~self._results.matches(keys, quick))
 
     def has_results(self, keys: Keys) -> Mask:
         return self._results.find(keys)[0]
@@ -90,7 +90,7 @@ class Ledger:
             for keys, _ in self._stored(folder, always=True):
                 stored[folder] += len(keys)
                 for index, in_input in indexes:
-                    index.meet(keys)
+                    index.mark_seen(keys)
                     listed[folder] += int(np.count_nonzero(in_input[index.find(keys)[1]]))
         missing, doubled = (sum(_count(index.counts, in_input, n) for index, in_input in indexes) for n in (0, 2))
         causes = Counter(f"{row['stage']}: {row['error']}" for row in self._output.rows("errors", ["stage", "error"]))

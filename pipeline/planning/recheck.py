@@ -15,18 +15,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.execution.ray.actors import apply_at_once
 from pipeline.store import rewriting, schema
 from pipeline.store.fingerprint import NO_FINGERPRINT, exact_matches, stored_form
 from pipeline.store.id_index import Keys, keys_of, merged
 from pipeline.store.output import Output
 from stages.chat.render import split_at
+from stages.core.apply import apply_concurrently
 from stages.core.conversation import Message, Text
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.io.address import redact_address, scheme_of, without_query
 from stages.io.credentials import mask_widely
 from stages.media.fetch import Fetch, FetchOptions
+from stages.media.pages import split_page
 
 _COMPARED = ["id", "messages", "image_info", "prompt", "input", "fingerprint"]
 _AT_ONCE = 32  # rows whose images are read together
@@ -41,7 +42,7 @@ class Recheck:
         self._read_back = read_back
         self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file, so memory stays flat
         weakref.finalize(self, self._index.close)
-        self._index.execute("create table suspects (id primary key, record)")
+        self._index.execute("create table touched (id primary key, record)")
         self._index.execute("create table updates (id primary key, input, addresses, fingerprint)")
         self.changed = keys_of([])  # sorted
         self.unchecked = 0  # results that stay because an image cannot be read
@@ -50,10 +51,10 @@ class Recheck:
         self.stale_parts: dict[str, None] = {}  # those with rows to bring up to date
         self.changed_parts: dict[str, None] = {}
 
-    def judge(self, suspects: Iterable[Record]) -> None:
+    def judge(self, touched: Iterable[Record]) -> None:
         """Changes nothing in the folder."""
-        rows = ((record.id, pickle.dumps(_without_bytes(record))) for record in suspects)
-        if not self._index.executemany("insert or ignore into suspects values (?, ?)", rows).rowcount:
+        rows = ((record.id, pickle.dumps(_without_bytes(record))) for record in touched)
+        if not self._index.executemany("insert or ignore into touched values (?, ?)", rows).rowcount:
             return
         changed: list[Keys] = []
         fetch = Fetch(self._fetch, Meter())
@@ -75,10 +76,10 @@ class Recheck:
             rewriting.write_batches(self._output, part, map(self._refreshed, self._output.batches(part, rows=1024)))
 
     def _pairs(self, part: str) -> Iterator[list[tuple[Record, _Stored]]]:
-        if not any(self._look_up("suspects", batch) for batch in self._output.batches(part, ["id"], 512)):
+        if not any(self._look_up("touched", batch) for batch in self._output.batches(part, ["id"], 512)):
             return
         for batch in self._output.batches(part, _COMPARED, _AT_ONCE):
-            if found := self._look_up("suspects", batch):
+            if found := self._look_up("touched", batch):
                 yield [(pickle.loads(found[row["id"]][0]), row) for row in batch.to_pylist() if row["id"] in found]
 
     def _look_up(self, table: str, batch: pa.RecordBatch) -> dict[str, list[Any]]:
@@ -110,7 +111,7 @@ class Recheck:
         for picture, before in zip(record.images, then, strict=True):
             if not (now := schema.address_of(picture)) or not picture.address:
                 continue
-            if picture.page != _page(before):
+            if picture.page != split_page(before)[1]:
                 return False
             watched = picture.address in record.fingerprint.files
             if watched or not (same_columns or (now == before and redact_address(picture.address) == picture.address)):
@@ -118,7 +119,7 @@ class Recheck:
                 if scheme_of(now) != "file" and _name(without_query(now)) != _name(without_query(before)):
                     return False  # not worth a download on the driver
                 to_read.append((picture, same_name, Record(record.id, images=[Picture(picture.address)])))
-        await apply_at_once(fetch, [probe for _, _, probe in to_read])
+        await apply_concurrently(fetch, [probe for _, _, probe in to_read])
         for picture, same_name, probe in to_read:
             if not same_name if probe.failure else probe.images[0].sha256 != picture.sha256:
                 return False
@@ -170,11 +171,6 @@ def _without_bytes(record: Record) -> Record:
         if picture.data is not None:
             picture.sha256, picture.data = hashlib.sha256(picture.data).hexdigest(), None
     return record
-
-
-def _page(address: str) -> int | None:
-    _, found, number = address.rpartition("#page=")
-    return int(number) if found and number.isdigit() else None
 
 
 def _name(address: str) -> str:

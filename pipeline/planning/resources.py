@@ -1,10 +1,10 @@
 """Sizes the actor pools to the cluster, and refuses sizes with which Ray would wait for ever."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from stages.core.errors import UsageError
 from stages.engines.options import EngineOptions
@@ -18,6 +18,7 @@ _Size = _Count | tuple[_Count, _Count] | None
 
 
 class ResourceOptions(EngineOptions):
+    executor: Literal["auto", "ray", "local"] = "auto"
     fetch_actors: _Count | None = None
     cpu_actors: _Size = None
     engine_actors: _Size = None
@@ -30,6 +31,17 @@ class ResourceOptions(EngineOptions):
         if isinstance(size, tuple) and size[0] > size[1]:
             raise ValueError("a range is [least, most]")
         return size
+
+    @model_validator(mode="after")
+    def _has_pools_to_size(self) -> "ResourceOptions":
+        if self.executor == "local" and self.pool_keys:
+            raise ValueError(f"executor is local, which has no actor pools, so it cannot honour {self.pool_keys[0]}")
+        return self
+
+    @property
+    def pool_keys(self) -> list[str]:
+        """The keys that are set and that ask for Ray's actor pools."""
+        return [f"resources.{key}" for key in ("fetch_actors", "cpu_actors", "engine_actors") if getattr(self, key)]
 
 
 @dataclass(frozen=True)
@@ -93,7 +105,7 @@ def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int, can_g
 
     each = 100 // math.ceil(actors / free) / 100  # even shares pack well on any node
     threads = 2 if share else int(min(node.cpus for node in hosts)) // math.ceil(most_engines / len(hosts))
-    # A block leaves only with its slowest row, so the engine needs many more rows at hand than it has slots.
+    # A block leaves only with its slowest row, so the engine needs many more rows queued than it has slots.
     calls = max(8, math.ceil(2 * options.batch_limit(gpu=share > 0) / block_rows))
     return ResourcePlan(
         readers=readers,
@@ -106,6 +118,25 @@ def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int, can_g
         engine_threads=options.engine_threads or max(1, threads),
         block_rows=block_rows,
         engines_waiting=max(0, engines - room) if share else 0,
+    )
+
+
+def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
+    """One of each stage, in this process."""
+    share = gpus_per_engine(options, [node])
+    if share > node.gpus:
+        raise UsageError(f"resources.gpus_per_engine is {share:g}, and this machine has {node.gpus:g} GPU(s)")
+    one = Pool(actors=1, most=1, calls=1, cpus=0)
+    return ResourcePlan(
+        readers=1,
+        reader_cpus=0,
+        fetch=one,
+        cpu=one,
+        engine=replace(one, calls=2 * options.batch_limit(gpu=share > 0)),  # as many again wait for a slot
+        gpus_per_engine=share,
+        engine_threads=options.engine_threads or (2 if share else int(node.cpus)),
+        block_rows=1,
+        engines_waiting=0,
     )
 
 

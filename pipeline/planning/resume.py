@@ -1,23 +1,26 @@
 """Whether a run may go on from what its output folder holds."""
 
-import json
+from collections.abc import Callable
+from typing import Any
 
-from pipeline.config.model import Config
-from pipeline.store.manifest import Manifest, resolved
+from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.digest import digests_of
+from stages.engines.options import ModelOptions
 
-_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
-_MAY_MOVE = ("model.base_url", "model.api_key_env")
+# From a stored config to the keys that differ now and would change a result, each with a message.
+ChangedKeys = Callable[[dict[str, Any]], dict[str, str]]
 
 
 def has_results(output: Output) -> bool:
     return bool(output.parts("data") or output.parts("replaced"))
 
 
-def earlier_run(output: Output, config: Config, overwrite: bool) -> tuple[Manifest, Checkpoint] | None:
+def earlier_run(
+    output: Output, model: ModelOptions, changed_keys: ChangedKeys, overwrite: bool
+) -> tuple[Manifest, Checkpoint] | None:
     """The run to go on from and the model to go on with, if the folder has rows to keep."""
     manifest = Manifest.load(output)
     if manifest is None and (has_results(output) or output.parts("errors")):
@@ -26,9 +29,9 @@ def earlier_run(output: Output, config: Config, overwrite: bool) -> tuple[Manife
         return None
     # An earlier run's commit stands, so a model that has moved on the hub does not mix into its folder.
     checkpoint = manifest.checkpoint
-    if folder := config.model.folder:
+    if folder := model.folder:
         checkpoint = Checkpoint(folder, files=digests_of(folder))
-    changes = _changes(manifest, config, checkpoint.files if folder else None)
+    changes = _changes(manifest, changed_keys(manifest.config), checkpoint.files if folder else None)
     if not has_results(output) and (changes or not output.parts("errors")):
         return None
     if changes:
@@ -39,18 +42,7 @@ def earlier_run(output: Output, config: Config, overwrite: bool) -> tuple[Manife
     return manifest, checkpoint
 
 
-def _changes(manifest: Manifest, config: Config, files: dict[str, str] | None) -> list[str]:
-    # Validating fills in any key that was added since the folder was written.
-    then, now = Config.model_validate(manifest.config).model_dump(mode="json"), resolved(config)
-    changes = {
-        f"{section}.{key}": f"{section}.{key} was {json.dumps(then[section][key])} and is now {json.dumps(value)}"
-        for section in now
-        if isinstance(now[section], dict)
-        for key, value in now[section].items()
-        if f"{section}.{key}".startswith(_CHANGE_RESULTS)
-        and f"{section}.{key}" not in _MAY_MOVE
-        and then[section][key] != value
-    }
+def _changes(manifest: Manifest, changes: dict[str, str], files: dict[str, str] | None) -> list[str]:
     if files is not None and (before := manifest.model_files) is not None:
         if not (differing := sorted(name for name in files | before if files.get(name) != before.get(name))):
             changes.pop("model.name", None)  # a copy

@@ -5,13 +5,11 @@ from itertools import compress, islice
 
 import numpy as np
 
-from pipeline.config.model import Config
-from pipeline.evaluation.metrics import METRICS, import_metric
 from pipeline.planning.ledger import Ledger
 from pipeline.planning.recheck import Recheck
 from pipeline.planning.work import Work, read_records
 from pipeline.sources.listing import list_input
-from pipeline.sources.options import InputOptions
+from pipeline.sources.options import InputOptions, ReadOptions
 from pipeline.sources.reading import read_shard
 from pipeline.sources.row import Row, Shard
 from pipeline.store.fingerprint import fingerprint_of
@@ -22,6 +20,7 @@ from stages.chat.layouts import ends_with_assistant
 from stages.chat.prompt import PromptOptions
 from stages.core.errors import UsageError
 from stages.core.record import Fingerprint
+from stages.media.fetch import FetchOptions
 
 _BATCH = 2048
 _NO_FINGERPRINT = Fingerprint(bytes(8), b"", ())
@@ -40,7 +39,7 @@ class ShardSurvey:
     skip: int = 0  # leading rows that need nothing
     todo: list[Keys] = field(default_factory=list)
     failed_before: list[Keys] = field(default_factory=list)
-    suspects: list[Keys] = field(default_factory=list)
+    touched: list[Keys] = field(default_factory=list)
     new_ids: dict[str, str] = field(default_factory=dict)  # by the former ids that their results are stored under
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     notices: dict[str, None] = field(default_factory=dict)
@@ -86,62 +85,60 @@ class Survey:
         return sum(shard.chats for shard in self.shards)
 
 
-def survey_input(config: Config, ledger: Ledger | None = None) -> Survey:
-    for name in set(config.evaluation.metrics) - METRICS.keys():
-        import_metric(name)
-    output = Output(config.output.path)
+def survey_input(reading: ReadOptions, fetch: FetchOptions, output: Output, ledger: Ledger | None = None) -> Survey:
+    """Without a ledger, every row needs doing."""
     ledger = ledger or Ledger(output, fresh=True)
-    listing = list_input(config.input, output.holds)
-    shards, left = [], config.input.limit
+    listing = list_input(reading.input, output.holds)
+    shards, left = [], reading.input.limit
     for shard in listing.shards:
-        shards.append(_survey_shard(shard, config, ledger, left))
+        shards.append(_survey_shard(shard, reading, ledger, left))
         if left is not None and not (left := left - shards[-1].rows):
             break
     notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices))[:_MAX_NOTICES]
-    survey = Survey(shards, [], listing.notices + notices, Recheck(output, config.fetch, config.generation.rank))
-    if listing.described_images > survey.rows and not config.input.limit:
+    survey = Survey(shards, [], listing.notices + notices, Recheck(output, fetch, reading.generation.rank))
+    if listing.described_images > survey.rows and not reading.input.limit:
         survey.notices.append(
             f"The metadata has {survey.rows:,} row(s) for {listing.described_images:,} images. Those that it leaves "
             "out are not rows; input.format=images takes every image, and no metadata."
         )
-    _check_columns(survey, config)
-    _check_ids(survey, config, ledger)
-    suspects = [Work(found.shard, merged(found.suspects), skip=found.skip) for found in shards]
-    if (count := sum(len(part.keys) for part in suspects)) >= _BATCH:
+    _check_columns(survey, reading)
+    _check_ids(survey, reading, ledger)
+    touched = [Work(found.shard, merged(found.touched), skip=found.skip) for found in shards]
+    if (count := sum(len(part.keys) for part in touched)) >= _BATCH:
         say(f"{count:,} row(s) or their image files were touched. Comparing them with their results.")
-    survey.recheck.judge(record for part in suspects if len(part.keys) for record in read_records(part, config))
+    survey.recheck.judge(record for part in touched if len(part.keys) for record in read_records(part, reading))
     changed = Index([entries(survey.recheck.changed)])
-    for found, part in zip(shards, suspects, strict=True):
+    for found, part in zip(shards, touched, strict=True):
         if len(keys := merged([*found.todo, part.keys[changed.find(part.keys)[0]]])):
             survey.work.append(Work(found.shard, keys, merged(found.failed_before), found.skip))
-        found.todo, found.failed_before, found.suspects = [], [], []
+        found.todo, found.failed_before, found.touched = [], [], []
     return survey
 
 
-def _survey_shard(shard: Shard, config: Config, ledger: Ledger, limit: int | None) -> ShardSurvey:
-    found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, config), limit), not ledger.empty
+def _survey_shard(shard: Shard, reading: ReadOptions, ledger: Ledger, limit: int | None) -> ShardSurvey:
+    found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, reading), limit), not ledger.empty
     while True:
         ids, fingerprints, renamed = [], [], {}
         for row_id, row in islice(rows, _BATCH):
-            found.note(row, config.input)
+            found.note(row, reading.input)
             ids.append(row_id)
-            fingerprints.append(fingerprint_of(row, config.input) if compare else _NO_FINGERPRINT)
+            fingerprints.append(fingerprint_of(row, reading.input) if compare else _NO_FINGERPRINT)
             if row.former_id:
                 renamed[row.former_id] = row_id
         if not ids:
             return found
-        sorting = ledger.sort_out(keys := keys_of(ids), fingerprints)
-        found.todo.append(keys[sorting.todo])
-        found.failed_before.append(keys[sorting.todo & sorting.failed_before])
-        found.suspects.append(keys[sorting.suspect])
+        classified = ledger.classify(keys := keys_of(ids), fingerprints)
+        found.todo.append(keys[classified.todo])
+        found.failed_before.append(keys[classified.todo & classified.failed_before])
+        found.touched.append(keys[classified.touched])
         stored = ledger.has_results(keys_of(renamed)) & ~ledger.has_results(keys_of(renamed.values()))
         found.new_ids.update(compress(renamed.items(), stored))
-        if found.skip == found.rows and not sorting.todo.any() and not sorting.suspect.any():
+        if found.skip == found.rows and not classified.todo.any() and not classified.touched.any():
             found.skip += len(ids)
         found.rows += len(ids)
 
 
-def _check_columns(survey: Survey, config: Config) -> None:
+def _check_columns(survey: Survey, reading: ReadOptions) -> None:
     readable = survey.rows - sum(shard.unreadable for shard in survey.shards)
     if not readable:
         cause = next((shard.first_error for shard in survey.shards if shard.first_error), None)
@@ -152,13 +149,13 @@ def _check_columns(survey: Survey, config: Config) -> None:
         there += " (the file is one JSON object, so one row; the rows must be an array, or one on each line)"
     if survey.shards[0].shard.format in ("csv", "tsv") and not {"id", "image", "question"} & set(columns):
         there += " (if a title stands above the header, set input.skip_lines)"
-    options, prompt = config.input, config.prompt
+    options, prompt = reading.input, reading.prompt
     named = [("id", options.id), ("messages", options.messages), *(("images", n) for n in options.image_columns([]))]
     for key, name in named:
         if name and name not in columns:
             raise UsageError(f"input.{key} names the column {name}, which the input lacks; {there}")
     kept = {*columns, options.reference_turn} - {options.id_column, *options.image_columns(columns)} | {"id"}
-    for name, key in config.kept_columns().items():
+    for name, key in reading.kept_columns.items():
         if name not in kept:
             raise UsageError(
                 f"{key} names the column {name}, which the input lacks, or uses for ids or images; {there}"
@@ -183,14 +180,14 @@ def _check_columns(survey: Survey, config: Config) -> None:
         )
 
 
-def _check_ids(survey: Survey, config: Config, ledger: Ledger) -> None:
-    twice = np.union1d(repeats(merged(keys for found in survey.shards for keys in found.todo)), ledger.met_twice())
+def _check_ids(survey: Survey, reading: ReadOptions, ledger: Ledger) -> None:
+    twice = np.union1d(repeats(merged(keys for found in survey.shards for keys in found.todo)), ledger.seen_twice())
     if not len(twice):
         return
     places = (
         (row_id, row.place)
         for found in survey.shards
-        for row_id, row in read_shard(found.shard, config)
+        for row_id, row in read_shard(found.shard, reading)
         if contains(twice[:1], key_of(row_id))
     )
     (row_id, first), (_, second) = islice(places, 2)

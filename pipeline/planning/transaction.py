@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pipeline.planning.ledger import Ledger
 from pipeline.planning.recheck import Recheck
 from pipeline.planning.resume import has_results
-from pipeline.store import ownership, rewriting
+from pipeline.store import compaction, ownership, rewriting
 from pipeline.store.journal import Replacement
 from pipeline.store.output import Output
 from pipeline.store.replacement import Replacer
@@ -77,12 +77,12 @@ class Transaction:
             self._replacer.finish()
         rewriting.tidy(self._output)
         if compact and self.owns_folder:
-            rewriting.compact(self._output, self._run_id)
+            compaction.compact(self._output, self._run_id)
 
     def abandon(self) -> None:
         """Leaves each id once, for any reader, after an interruption or a failure."""
         if self._replacer and Replacement.load(self._output):
             self._replacer.finish(final=False)
         if self.begun:
-            rewriting.finish_merge(self._output)
+            compaction.finish_merge(self._output)
             rewriting.tidy(self._output)

@@ -10,15 +10,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.model import Config
 from pipeline.evaluation.scores import row_scores
-from pipeline.execution.ray.actors import apply
 from pipeline.export import stored_images
 from pipeline.report.overview import Overview
 from pipeline.store.output import Folder, Output
+from stages.core.apply import apply
 from stages.core.meter import Meter
 from stages.core.record import Picture
-from stages.media.decode import Decode
 
 _MOST_IMAGES = 8  # shown of one row
 _PIXELS = 160_000  # for all of them together
@@ -34,11 +32,11 @@ class Entry:
 
 
 def entries_of(run: Overview, ids: list[str]) -> dict[str, Entry]:
-    config, wanted = Config.model_validate(run.manifest.config), pa.array(ids, pa.string())
+    wanted = pa.array(ids, pa.string())
     entries = {row["id"]: Entry(row) for row in _rows(run.output, "errors", wanted)}
     results = (row | {"images": row["images"][:_MOST_IMAGES]} for row in _rows(run.output, "data", wanted))
-    decode = Decode(config.decode)
-    for row, record in stored_images.with_images(results, config.fetch):
+    decode = stored_images.decoder(run.manifest)
+    for row, record in stored_images.with_images(results, run.manifest):
         apply([decode], record, Meter())
         thumbnails = [_thumbnail(picture, _PIXELS / len(record.images)) for picture in record.images]
         entries[row["id"]] = Entry(row | {"images": []}, thumbnails, record.failure.message if record.failure else "")

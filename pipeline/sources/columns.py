@@ -4,10 +4,10 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from pipeline.config.model import Config
 from pipeline.sources.formats import is_metadata
 from pipeline.sources.json_rows import too_deep
 from pipeline.sources.openai_batch import is_request, unpack_request
+from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
@@ -15,13 +15,13 @@ _NUMBERED = re.compile(r"image_?\d+")
 
 
 class Columns:
-    def __init__(self, config: Config, file: File, from_tar: bool) -> None:
-        options = self._options = config.input
-        self._generation = config.generation
+    def __init__(self, reading: ReadOptions, file: File, from_tar: bool) -> None:
+        options = self._options = reading.input
+        self._generation = reading.generation
         self._from_tar = from_tar
         self._metadata = is_metadata(file.name)
         chats = [options.messages] if options.messages else ["messages", "conversations"]
-        self._texts = {options.id_column or "id", *chats, *config.named_columns()}
+        self._texts = {options.id_column or "id", *chats, *reading.named_columns}
         self._wanted = frozenset({*self._texts, *(options.image_columns([]) or ["images", "image"])})
 
     def __call__(self, row: Row) -> None:

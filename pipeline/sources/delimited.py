@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any, TextIO
 
-from pipeline.config.model import Config
-from pipeline.sources.options import InputOptions
+from pipeline.sources.options import InputOptions, ReadOptions
 from pipeline.sources.row import File, Row
 from pipeline.sources.text import NOT_UTF8, is_utf8, lines_of, opened, too_long
 from stages.core.errors import RowError
@@ -19,8 +18,16 @@ _A_HEADER = re.compile(r"^[\w ]+[;\t|][\w ]+($|[;\t|])")
 _ADDRESS = re.compile(r"://|\.(jpe?g|png|webp)$", re.IGNORECASE)
 
 
-def read_delimited(file: File, config: Config, usual: str) -> Iterator[Row]:
-    options = config.input
+def read_csv(file: File, reading: ReadOptions) -> Iterator[Row]:
+    return _read(file, reading, usual=",")
+
+
+def read_tsv(file: File, reading: ReadOptions) -> Iterator[Row]:
+    return _read(file, reading, usual="\t")
+
+
+def _read(file: File, reading: ReadOptions, usual: str) -> Iterator[Row]:
+    options = reading.input
     csv.field_size_limit(max(csv.field_size_limit(), options.max_line_length))
     with opened(file) as text:
         header = options.header

@@ -3,82 +3,42 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
-from typing import get_args
 
-from pipeline.sources.options import Format
 from pipeline.sources.row import File
+from pipeline.sources.table import FORMATS
 from stages.core.errors import UsageError
 from stages.io.address import redact_address, without_query
 
-IMAGE_ENDINGS = frozenset(
-    [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "apng",
-        "webp",
-        "gif",
-        "bmp",
-        "tif",
-        "tiff",
-        "avif",
-        "heic",
-        "heif",
-        "jp2",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pdf",
-    ]
-)
-_TEXT: dict[str, Format] = {
-    "csv": "csv",
-    "tsv": "tsv",
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "json": "json",
-    "txt": "urls",
-}
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys(IMAGE_ENDINGS, "images"),
-    **_TEXT,
-    **{f"{ending}.gz": kind for ending, kind in _TEXT.items()},
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("tar", "tar.gz", "tgz"), "webdataset"),
-}
+IMAGE_ENDINGS = frozenset(FORMATS["images"].endings)
+_BY_ENDING = {ending: name for name, entry in FORMATS.items() for ending in entry.endings}
 _SIDECARS = ("txt", "json", "md", "xmp", "caption")
 
 
 @dataclass(frozen=True)
 class Choice:
-    files: dict[str, Format]
+    files: dict[str, str]
     unread: str  # the other files that the user may miss, in words
     described_images: int = 0  # that lie beside a metadata file
 
 
 def is_metadata(address: str) -> bool:
     name = address.rpartition("/")[2].lower()
-    return name.startswith("metadata.") and _format_of(name) in ("csv", "tsv", "jsonl", "parquet")
+    kind = _format_of(name) if name.startswith("metadata.") else None
+    return bool(kind and FORMATS[kind].may_be_metadata)
 
 
-def format_of_named(address: str) -> Format:
+def format_of_named(address: str) -> str:
     if kind := _format_of(address):
         return kind
     with File(address, without_query(address)).open() as stream:
         start = stream.read(512)
-    if start.startswith(b"PAR1"):
-        return "parquet"
-    if start[257:262] == b"ustar":
-        return "webdataset"
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-        return "json"
-    formats = ", ".join(get_args(Format))
+    if kind := next((name for name, entry in FORMATS.items() if entry.starts(start)), None):
+        return kind
+    formats = ", ".join(FORMATS)
     raise UsageError(f"input.path: cannot tell the format of {redact_address(address)}; set input.format ({formats})")
 
 
-def choose(path: str, addresses: list[str], asked: Format | None) -> Choice:
+def choose(path: str, addresses: list[str], asked: str | None) -> Choice:
     kinds = {address: _format_of(address) for address in addresses}
     present = set(kinds.values())
     images = sum(kind == "images" for kind in kinds.values())
@@ -93,10 +53,8 @@ def choose(path: str, addresses: list[str], asked: Format | None) -> Choice:
             kinds = {
                 a: k for a, k in kinds.items() if a.removesuffix(".parquet").removesuffix("_stats.json") not in stems
             }
-        # JSON and text files hold the rows only where nothing else does.
-        ranks = ({"images", "csv", "tsv", "jsonl", "parquet", "webdataset"}, {"json"}, {"urls"})
-        taken = next((rank for rank in ranks if rank & present), set())
-        files = {address: kind for address, kind in kinds.items() if kind and kind in taken}
+        first = min((FORMATS[kind].priority for kind in present if kind), default=0)
+        files = {address: kind for address, kind in kinds.items() if kind and FORMATS[kind].priority == first}
         if images and (table := next((a for a, kind in files.items() if kind != "images"), None)):
             raise UsageError(
                 f"input.path: {redact_address(path)} holds both images and tables such as {table.rpartition('/')[2]}; "
@@ -109,8 +67,8 @@ def choose(path: str, addresses: list[str], asked: Format | None) -> Choice:
     return Choice(files, _tally([a for a in kinds if a not in files and _ending(a) not in expected]), described)
 
 
-def _format_of(address: str) -> Format | None:
-    return _FORMATS.get(_ending(address))
+def _format_of(address: str) -> str | None:
+    return _BY_ENDING.get(_ending(address))
 
 
 def _ending(address: str) -> str:

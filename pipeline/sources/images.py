@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from pipeline.config.model import Config
+from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError, first_line
-from stages.media.pages import count_pdf_pages, count_tiff_pages
+from stages.media.pages import count_pdf_pages, count_tiff_pages, with_page
 
 
-def read_image(file: File, config: Config) -> Iterator[Row]:
+def read_image(file: File, reading: ReadOptions) -> Iterator[Row]:
     pdf = file.name.lower().endswith(".pdf")
     pages = 1
     if pdf or file.name.lower().endswith((".tif", ".tiff")):
@@ -24,7 +24,7 @@ def read_image(file: File, config: Config) -> Iterator[Row]:
         return
     for page in range(1, pages + 1):
         columns = {"image": {"path": file.address, "page": page}, "page": page, "pages": pages}
-        yield Row(file, f"{file.name}#page={page}", columns, is_file=True)
+        yield Row(file, with_page(file.name, page), columns, is_file=True)
 
 
 def _count_pages(file: File, pdf: bool) -> int:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from pipeline.config.model import Config
-from pipeline.sources.options import InputOptions
+from pipeline.sources.options import InputOptions, ReadOptions
 from pipeline.sources.row import File, Row
 from pipeline.sources.text import NOT_UTF8, is_utf8, line_rows, opened, too_long
 from stages.core.errors import RowError
@@ -16,9 +15,9 @@ _CHUNK = 2**16
 _LONGEST_WORD = 16  # an error this near the end of what was read may be a value that was cut in two
 
 
-def read_json(file: File, config: Config) -> Iterator[Row]:
+def read_json(file: File, reading: ReadOptions) -> Iterator[Row]:
     """The content decides, since .json files often hold lines, and .jsonl files sometimes an array."""
-    options = config.input
+    options = reading.input
     with opened(file) as text:
         start = text.read(4096).lstrip()
     with opened(file) as text:

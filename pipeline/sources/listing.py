@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.sources.formats import choose, format_of_named
-from pipeline.sources.options import Format, InputOptions
+from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Shard
+from pipeline.sources.table import FORMATS
 from stages.core.errors import UsageError, first_line
 from stages.io.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
 
-_IMAGES_PER_SHARD = 4096
 _STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created")
 _CLUTTER = ("thumbs.db", "desktop.ini", "_success")
 
@@ -43,12 +43,12 @@ def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listi
         if choice.unread:
             notices.append(f"Not read from {redact_address(path)}: {choice.unread}.")
     base = os.path.commonprefix([root.rstrip("/") + "/" for root in roots]).rpartition("/")[0] + "/"
-    by_format: dict[Format, list[File]] = {}
+    by_format: dict[str, list[File]] = {}
     for address, kind in chosen.items():
         by_format.setdefault(kind, []).append(File(address, without_query(address).removeprefix(base), stamps[address]))
     shards = []
     for kind, group in by_format.items():
-        size = _IMAGES_PER_SHARD if kind == "images" else 1
+        size = FORMATS[kind].files_per_shard
         shards += [Shard(kind, group[start : start + size]) for start in range(0, len(group), size)]
     return Listing(shards, notices, described)
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from pipeline.sources.row import Row
 from stages.core.errors import RowError
-from stages.engines.options import GenerationOptions
+from stages.core.generation import GenerationOptions
 
 _SETTINGS = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),

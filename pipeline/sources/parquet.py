@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
-from pipeline.config.model import Config
+from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
-from stages.core.cache import MIB
+from stages.core.units import MIB
 
 _BATCH_BYTES = 16 * MIB
 
 
-def read_parquet(file: File, config: Config) -> Iterator[Row]:
+def read_parquet(file: File, reading: ReadOptions) -> Iterator[Row]:
     with file.open() as stream:
         table = pq.ParquetFile(stream, buffer_size=4 * MIB, pre_buffer=False)
         number = 0

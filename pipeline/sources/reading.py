@@ -1,41 +1,25 @@
 """Streams a shard's rows, each with its id."""
 
 import hashlib
+import pkgutil
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
-from pipeline.config.model import Config
 from pipeline.sources.columns import Columns
-from pipeline.sources.delimited import read_delimited
-from pipeline.sources.images import read_image
-from pipeline.sources.json_rows import read_json
-from pipeline.sources.options import Format
-from pipeline.sources.parquet import read_parquet
-from pipeline.sources.row import File, Row, Shard
-from pipeline.sources.text import read_urls
-from pipeline.sources.webdataset import read_webdataset
+from pipeline.sources.options import ReadOptions
+from pipeline.sources.row import Row, Shard
+from pipeline.sources.table import FORMATS
 from stages.core.errors import RowError, UsageError, first_line
 from stages.io.address import redact, redact_address, redact_widely
 
-_READERS: dict[Format, Callable[[File, Config], Iterator[Row]]] = {
-    "images": read_image,
-    "csv": partial(read_delimited, usual=","),
-    "tsv": partial(read_delimited, usual="\t"),
-    "jsonl": read_json,
-    "json": read_json,
-    "urls": read_urls,
-    "parquet": read_parquet,
-    "webdataset": read_webdataset,
-}
 
-
-def read_shard(shard: Shard, config: Config, skip: int = 0) -> Iterator[tuple[str, Row]]:
-    arrange, id_column = Columns(config, shard.files[0], shard.format == "webdataset"), config.input.id_column
+def read_shard(shard: Shard, reading: ReadOptions, skip: int = 0) -> Iterator[tuple[str, Row]]:
+    arrange, id_column = Columns(reading, shard.files[0], shard.format == "webdataset"), reading.input.id_column
+    read = pkgutil.resolve_name(FORMATS[shard.format].reader)
     for file in shard.files:
         try:
-            for row in _READERS[shard.format](file, config):
+            for row in read(file, reading):
                 if skip:
                     skip -= 1
                     continue

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
-from pipeline.sources.options import Format
 from stages.core.errors import RowError
-from stages.engines.options import GenerationOptions
+from stages.core.generation import GenerationOptions
 from stages.io.address import locate, without_query
 
 
@@ -37,7 +36,7 @@ class File:
 class Shard:
     """What one read task reads: one table, or a run of image files."""
 
-    format: Format
+    format: str
     files: list[File]
 
 

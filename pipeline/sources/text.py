@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from pipeline.config.model import Config
+from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
-from stages.core.cache import MIB
 from stages.core.errors import RowError
+from stages.core.units import MIB
 
 NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8"
 
@@ -55,9 +55,9 @@ def line_rows(file: File, text: TextIO, limit: int) -> Iterator[tuple[Row, str]]
         yield row, line or ""
 
 
-def read_urls(file: File, config: Config) -> Iterator[Row]:
+def read_urls(file: File, reading: ReadOptions) -> Iterator[Row]:
     with opened(file) as text:
-        for row, line in line_rows(file, text, config.input.max_line_length):
+        for row, line in line_rows(file, text, reading.input.max_line_length):
             if not line.startswith("#"):
                 row.columns = {} if row.error else {"image": line}
                 yield row

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from pipeline.config.model import Config
 from pipeline.sources.formats import IMAGE_ENDINGS
+from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError, first_line
 
@@ -27,7 +27,7 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(f"the tar is cut short or damaged ({error})") from None
 
 
-def read_webdataset(file: File, config: Config) -> Iterator[Row]:
+def read_webdataset(file: File, reading: ReadOptions) -> Iterator[Row]:
     with file.open() as stream, tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictHeader) as tar:
         for number, (key, members) in enumerate(groupby(_members(tar), lambda member: member[0]), 1):
             row = Row(file, f"{file.name}#row={number}", {"id": key})
@@ -35,9 +35,9 @@ def read_webdataset(file: File, config: Config) -> Iterator[Row]:
             for _, ending, member in members:
                 try:
                     if ending.rpartition(".")[2] in IMAGE_ENDINGS:
-                        images[ending] = _content(tar, member, config.fetch.max_bytes, "fetch.max_bytes")
+                        images[ending] = _content(tar, member, reading.max_image_bytes, "fetch.max_bytes")
                     elif ending.rpartition(".")[2] in _TEXT_ENDINGS:
-                        text = _content(tar, member, config.input.max_line_length, "input.max_line_length").decode(
+                        text = _content(tar, member, reading.input.max_line_length, "input.max_line_length").decode(
                             "utf-8-sig"
                         )
                         row.columns[ending] = json.loads(text) if ending.endswith("json") else text
@@ -48,7 +48,7 @@ def read_webdataset(file: File, config: Config) -> Iterator[Row]:
                 except (ValueError, RecursionError) as error:
                     row.error = RowError("bad_row", f"{member.name} in {file.name} cannot be read: {first_line(error)}")
             # With several images, each is also a column of its own, for input.images to choose from.
-            named = config.input.image_columns([])
+            named = reading.input.image_columns([])
             row.columns |= {name: images[name] for name in named if name in images} or {"image": list(images.values())}
             yield row
 

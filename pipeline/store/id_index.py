@@ -45,7 +45,7 @@ class Index:
         self._entries = np.frombuffer(buffer, "S24")
         self._entries.sort()
         self._words = self._entries.view(np.uint64).reshape(-1, 3)
-        self.counts = np.zeros(len(self), np.uint8)  # how often each was met: 0, 1, or 2 for more
+        self.counts = np.zeros(len(self), np.uint8)  # how often each was seen: 0, 1, or 2 for more
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -64,13 +64,13 @@ class Index:
         found[found] = self._words[positions, 2] == np.frombuffer(values, np.uint64)[found]
         return found
 
-    def meet(self, keys: Keys) -> Mask:
+    def mark_seen(self, keys: Keys) -> Mask:
         found, positions = self.find(keys)
         positions, times = np.unique(positions, return_counts=True)
         self.counts[positions] = np.minimum(self.counts[positions] + times, 2)
         return found
 
-    def met_twice(self) -> Keys:
+    def seen_twice(self) -> Keys:
         return self._entries[self.counts > 1].astype("S16")
 
 

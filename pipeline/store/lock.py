@@ -12,12 +12,13 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from pipeline.errors import best_effort
 from pipeline.store.output import LOCKS, Output
 from pipeline.terminal import say
 from stages.core.errors import UsageError, first_line
@@ -48,7 +49,7 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
 
     def keep_renewing() -> None:
         while not ended.wait(LEASE_SECONDS / _RENEWALS):
-            with suppress(Exception):  # the store may be back by the next time
+            with best_effort("renew the lock"):  # the store may be back by the next time
                 if output.exists(name):
                     renew()
 
@@ -59,7 +60,7 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
                 _wait_out(output, other)
             try:
                 renew()
-            except Exception as error:  # each store's client has errors of its own
+            except OSError as error:
                 raise UsageError(f"output.path: cannot write to {output}: {redact(first_line(error))}") from None
             if not _others(output, name):
                 break
@@ -71,7 +72,7 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
         ended.set()
         if keeper.is_alive():
             keeper.join()
-        with suppress(Exception):  # then it lapses, as a killed run's does
+        with best_effort("release the lock"):  # then it expires, as a killed run's does
             output.remove(name)
             output.remove_empty_folders()
 

@@ -1,6 +1,9 @@
 """`run.json`: what made an output folder, and how its last run went."""
 
 import json
+import re
+import secrets
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -8,11 +11,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.config.model import Config
-from pipeline.store.output import Output
+from pipeline.store.output import RUN_ID, Output
 from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
-from stages.io.address import redact_address, resolve
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -27,6 +28,7 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     model_commit: str | None
     model_files: dict[str, str] | None = None
+    executor: str | None = None  # "local" or "ray", if it had rows to do
     versions: dict[str, str]
     counts: dict[str, int] = Field(default_factory=dict)
     errors: dict[str, int] = Field(default_factory=dict)
@@ -35,11 +37,11 @@ class Manifest(BaseModel):
     notices: list[str] = Field(default_factory=list)
 
     @classmethod
-    def start(cls, run_id: str, config: Config, checkpoint: Checkpoint) -> "Manifest":
+    def start(cls, run_id: str, settings: dict[str, Any], checkpoint: Checkpoint) -> "Manifest":
         return cls(
             format_version=FORMAT_VERSION,
             run_id=run_id,
-            config=resolved(config),
+            config=settings,
             model_commit=checkpoint.commit,
             model_files=checkpoint.files,
             versions=_versions(),
@@ -47,8 +49,8 @@ class Manifest(BaseModel):
         )
 
     @classmethod
-    def load(cls, output: Output) -> "Manifest | None":
-        if (content := output.read(MANIFEST)) is None:
+    def load(cls, output: Output, name: str = MANIFEST) -> "Manifest | None":
+        if (content := output.read(name)) is None:
             return None
         try:
             fields = json.loads(content)
@@ -56,7 +58,7 @@ class Manifest(BaseModel):
                 raise UsageError(f"{output} was written by a newer panscan; upgrade to open it")
             return cls.model_validate(fields)
         except (ValueError, ValidationError, KeyError, TypeError):
-            raise UsageError(f"{output}/{MANIFEST} is damaged, or is not panscan's; choose another folder") from None
+            raise UsageError(f"{output}/{name} is damaged, or is not panscan's; choose another folder") from None
 
     @classmethod
     def require(cls, output: Output) -> "Manifest":
@@ -80,17 +82,16 @@ def _versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 
 
+def history(output: Output) -> Iterator[Manifest]:
+    """The record of each run, from the latest."""
+    for name in reversed(output.listing("runs")):
+        if re.fullmatch(rf"{RUN_ID}\.json", name) and (manifest := Manifest.load(output, f"runs/{name}")):
+            yield manifest
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
+
+
 def record_of(run_id: str) -> str:
     return f"runs/{run_id}.json"
-
-
-def resolved(config: Config) -> dict[str, Any]:
-    """Every setting, with absolute paths and no secrets."""
-    settings = config.model_dump(mode="json")
-    paths = [redact_address(resolve(path)) for path in config.input.paths]
-    settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
-    settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
-    settings["output"]["path"] = redact_address(resolve(config.output.path))
-    settings["model"]["name"] = config.model.folder or config.model.name
-    settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
-    return settings

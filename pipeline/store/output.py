@@ -3,21 +3,21 @@
 import errno
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any, Literal, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
-from pipeline.result import RunFailedError
+from pipeline.errors import RunFailedError
 from pipeline.store.row_groups import write_rows, write_tables
 from stages.core.errors import UsageError, first_line
 from stages.core.options import Options
-from stages.io.address import locate, redact, redact_address, resolve, scheme_of
+from stages.io.address import locate, redact, redact_address, resolve, scheme_of, store_errors
+from stages.io.atomic import atomic_write
 
 Folder = Literal["data", "errors", "replaced"]
 # Stands in a folder that has no rows, since DuckDB and others fail on a pattern that matches no file.
@@ -27,7 +27,8 @@ LAST_SCORING = ".last-scoring.json"
 SCORES, ROW_SCORES, REPORT, COMPARISON = "scores.json", "scores.parquet", "report.html", "comparison.html"
 RUN_ID = r"\d{8}T\d{6}-[0-9a-f]{6}"
 _PART = re.compile(rf"(?:data|errors|replaced)/(?:part|merged)-({RUN_ID})(?:-\d+)+\.parquet")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+_UPLOADED = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's folder, and later deletes it
+_TEMPORARY = re.compile(r"\.draft-[0-9a-f]{32}")
 
 
 def run_of(part: str) -> str | None:
@@ -44,6 +45,15 @@ def is_part(name: str) -> bool:
     if folder == "replaced":
         return bool(run_of(name))
     return file.endswith(".parquet") and not file.startswith(".") and file != EMPTY
+
+
+def writable_output(path: str) -> "Output":
+    if _UPLOADED in (output := Output(path)).address:
+        raise UsageError(
+            f"output.path: {path} lies in the job's uploaded folder, which Ray deletes; "
+            "give an absolute path that all nodes share, or a URL such as s3://bucket/folder"
+        )
+    return output
 
 
 class OutputOptions(Options):
@@ -79,57 +89,40 @@ class Output:
     def info(self, name: str) -> dict[str, Any] | None:
         self._store.invalidate_cache()
         try:
-            return self._store.info(f"{self._root}/{name}")
+            with store_errors():
+                return self._store.info(f"{self._root}/{name}")
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def read(self, name: str) -> bytes | None:
         try:
-            return self._store.cat_file(f"{self._root}/{name}")
+            with store_errors():
+                return self._store.cat_file(f"{self._root}/{name}")
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
-        except Exception as error:  # each store's client has errors of its own
+        except OSError as error:
             raise UsageError(f"cannot read {self}: {redact(first_line(error))}") from None
 
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as file:
             file.write(content)
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
-        path = f"{self._root}/{name}"
-        if not self.local:  # an object store shows an object only once it is complete
-            with tempfile.NamedTemporaryFile() as staged:
-                yield staged.file
-                staged.flush()
-                self._check_claim()
-                self._store.put_file(staged.name, path)
-            return
-        self._check_claim()
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        # Outside the folders that readers list. Only a run's own drafts have the name that `remove_drafts` takes.
-        folder = os.path.dirname(path) if name.startswith(LOCKS) else self._root
-        draft = f"{folder}/.{'draft' if self.claim else 'saving'}-{uuid.uuid4().hex}"
-        try:
-            with open(draft, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            self._check_claim()
-            os.replace(draft, path)
-            _sync_folder(os.path.dirname(path))
-        finally:
-            with suppress(OSError):
-                os.remove(draft)
+    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        if self.local:
+            self._check_claim()  # before any folder is made
+        # Outside the folders that readers list. `remove_temporary_files` takes only those of a run.
+        folder = f"{self._root}/{LOCKS}" if name.startswith(LOCKS) else self._root
+        temporary = f"{folder}/.{'draft' if self.claim else 'saving'}-{uuid.uuid4().hex}"
+        return atomic_write(f"{self.address}/{name}", temporary, durable=True, before_publish=self._check_claim)
 
     def remove(self, name: str) -> None:
         self._check_claim()
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), store_errors():
             self._store.rm_file(f"{self._root}/{name}")
 
-    def remove_drafts(self) -> None:
+    def remove_temporary_files(self) -> None:
         for name in self.listing(""):
-            if _DRAFT.fullmatch(name):
+            if _TEMPORARY.fullmatch(name):
                 self.remove(name)
 
     def remove_empty_folders(self) -> None:
@@ -144,10 +137,11 @@ class Output:
         """Each name, with what the store knows of its file."""
         self._store.invalidate_cache()
         try:
-            found = self._store.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)
+            with store_errors():
+                found = self._store.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        except Exception as error:  # each store's client has errors of its own
+        except OSError as error:
             raise UsageError(f"cannot list {self}: {redact(first_line(error))}") from None
         return {info["name"].rpartition("/")[2]: info for info in sorted(found, key=lambda info: info["name"])}
 
@@ -212,15 +206,3 @@ class Output:
         for part in self.parts(folder):
             for batch in self.batches(part, columns, 64 if heavy else 8192):
                 yield from batch.to_pylist()
-
-
-def _sync_folder(path: str) -> None:
-    """So that after a power cut, no later removal has taken effect without this file."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
-            raise
-    finally:
-        os.close(descriptor)

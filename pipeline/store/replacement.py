@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from pipeline.store import rewriting, schema
+from pipeline.store import compaction, rewriting, schema
 from pipeline.store.id_index import Index, entries, keys_of
 from pipeline.store.journal import Replacement
 from pipeline.store.manifest import MANIFEST, record_of
@@ -18,7 +18,7 @@ _REST = 20  # times as long as a pass took, before the next
 
 def recover(output: Output) -> int:
     """Completes what an earlier run left half done. Returns how many results that moved to `replaced/`."""
-    rewriting.finish_merge(output)
+    compaction.finish_merge(output)
     if not (note := Replacement.load(output)):
         return 0
     replacer = Replacer(output, note)

@@ -1,4 +1,4 @@
-"""Rewrites stored parts with no result lost: to drop errors, to rename ids, and to merge small parts."""
+"""Rewrites stored parts with no result lost: to drop errors, to rename ids, and to clean up after a kill."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -6,15 +6,9 @@ import pyarrow as pa
 
 from pipeline.store import schema
 from pipeline.store.id_index import Keys, Mask, keys_of
-from pipeline.store.journal import Merge
-from pipeline.store.output import EMPTY, Output, run_of
+from pipeline.store.output import EMPTY, Output
 from pipeline.store.ownership import check_changeable, remove_derived
 from pipeline.store.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
-from stages.core.cache import MIB
-
-SMALL_PARTS_KEPT = 16
-_SMALL = 32 * MIB
-_MERGED = 128 * MIB
 
 
 def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) -> None:
@@ -52,44 +46,14 @@ def rename_results(output: Output, new_ids: dict[str, str]) -> None:
         write_batches(output, part, map(renamed, output.batches(part)))
 
 
-def compact(output: Output, run_id: str) -> None:
-    for folder in schema.COLUMNS:
-        small = {part: size for part, size in output.sizes(folder).items() if size < _SMALL and run_of(part)}
-        if len(small) <= SMALL_PARTS_KEPT:
-            continue
-        for number, sources in enumerate(_runs(small), 1):
-            target = f"{folder}/merged-{run_id}-{number:05}.parquet"
-            Merge(target=target, sources=sources).save(output)
-            write_batches(output, target, (batch for part in sources for batch in output.batches(part)))
-            finish_merge(output)
-
-
-def finish_merge(output: Output) -> None:
-    if merge := Merge.load(output):
-        for part in filter(run_of, merge.sources) if output.exists(merge.target) else ():
-            output.remove(part)
-        output.remove(Merge.NAME)
-
-
 def tidy(output: Output) -> None:
     """Removes what killed writers left, and gives a folder with no rows its columns."""
-    output.remove_drafts()
+    output.remove_temporary_files()
     for folder, columns in schema.FOLDERS.items():
         if output.parts(folder):
             output.remove(f"{folder}/{EMPTY}")
         elif not output.exists(f"{folder}/{EMPTY}"):
             output.remove_parts(folder, [], columns)
-
-
-def _runs(sizes: dict[str, int]) -> Iterator[list[str]]:
-    run, used = [], 0
-    for part, size in sizes.items():
-        run.append(part)
-        if (used := used + size) >= _MERGED:
-            yield run
-            run, used = [], 0
-    if len(run) > 1:
-        yield run
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

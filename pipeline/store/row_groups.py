@@ -6,7 +6,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stages.core.cache import MIB
+from stages.core.units import MIB
 
 GROUP_BYTES = 32 * MIB
 GROUP_ROWS = 8192

@@ -9,6 +9,7 @@ from pipeline.store.output import Folder, OutputOptions
 from stages.core.conversation import Text
 from stages.core.record import Picture, Record
 from stages.io.address import redact_address
+from stages.media.pages import with_page
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
 _INFO = {"sha256": pa.string(), "width": pa.int32(), "height": pa.int32(), "crops": pa.list_(pa.list_(pa.int32()))}
@@ -100,8 +101,7 @@ def error_row(record: Record) -> dict[str, Any]:
 
 
 def address_of(picture: Picture) -> str | None:
-    page = "" if picture.page is None else f"#page={picture.page}"
-    return _storable(redact_address(picture.address)) + page if picture.address else None
+    return with_page(_storable(redact_address(picture.address)), picture.page) if picture.address else None
 
 
 def _storable(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 
-from pipeline.result import IncompleteError
+from pipeline.errors import IncompleteError
 from pipeline.store import schema
 from pipeline.store.id_index import Index, keys_of
 from pipeline.store.journal import Merge, Replacement

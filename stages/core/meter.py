@@ -22,8 +22,18 @@ class Readings:
         self.notices += [notice for notice in other.notices if notice not in self.notices]
 
 
+@dataclass
+class Status:
+    """What a process is doing now, for the progress line. Unlike readings, it does not wait for a row to finish."""
+
+    phase: str = ""  # of start-up
+    prompt_tokens: int = 0  # so far
+    new_tokens: int = 0
+
+
 class Meter:
     def __init__(self) -> None:
+        self.status = Status()
         self._lock = threading.Lock()
         self._readings = Readings()
         self._open: defaultdict[str, int] = defaultdict(int)
@@ -45,6 +55,14 @@ class Meter:
             yield
         finally:
             self._turn(name, -1)
+
+    @contextmanager
+    def phase(self, text: str) -> Iterator[None]:
+        self.status.phase = text
+        try:
+            yield
+        finally:
+            self.status.phase = ""
 
     def _turn(self, name: str, change: int) -> None:
         with self._lock:

@@ -11,8 +11,8 @@ from stages.core.errors import RowError
 if TYPE_CHECKING:
     from PIL import Image
 
+    from stages.core.generation import GenerationOptions
     from stages.core.request import Candidate, Request
-    from stages.engines.options import GenerationOptions
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 FinishReason = Literal["stop", "length", "repetition"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from stages.engines.options import GenerationOptions
+from stages.core.generation import GenerationOptions
 
 Array = NDArray[Any]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from stages.core.errors import UsageError, first_line
 from stages.engines.digest import digests_of
 from stages.engines.options import ModelOptions
+from stages.engines.table import ENGINES
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Checkpoint:
 
 
 def find_checkpoint(model: ModelOptions) -> Checkpoint:
-    if model.engine == "openai":
+    if not ENGINES[model.engine].loads_weights:
         return Checkpoint(model.name)
     if folder := model.folder:
         if not Path(folder, "config.json").is_file():

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from stages.core.cache import MIB
 from stages.core.errors import UsageError
+from stages.core.units import MIB
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 # What transformers loads. A trainer's state, its logs and a README change no reply.

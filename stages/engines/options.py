@@ -1,18 +1,18 @@
-"""The settings that engines take."""
+"""The `model` section, and the keys of `resources` that an engine reads."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator
 
-from stages.core.grammar import check_grammar, grammar_of
-from stages.core.options import Options, Texts
+from stages.core.options import Options
+from stages.engines.table import ENGINES
 
 
 class ModelOptions(Options):
     name: str = Field(min_length=1)
     revision: str | None = None
-    engine: Literal["transformers", "vllm", "openai"] = "transformers"
+    engine: Literal[*ENGINES] = next(iter(ENGINES))  # type: ignore[valid-type]
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     processor: dict[str, Any] = Field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -24,7 +24,7 @@ class ModelOptions(Options):
     def folder(self) -> str | None:
         """The absolute path, if the name is that of a checkpoint on disk."""
         path = os.path.expanduser(self.name)
-        return os.path.abspath(path) if self.engine != "openai" and os.path.isdir(path) else None
+        return os.path.abspath(path) if ENGINES[self.engine].loads_weights and os.path.isdir(path) else None
 
     @field_validator("api_key_env")
     @classmethod
@@ -42,66 +42,6 @@ class ModelOptions(Options):
                 "pan_and_scan.min_crop_size, max_num_crops or min_ratio_to_activate"
             )
         return arguments
-
-
-class SecondTry(Options):
-    """The sampling for a reply that did not end by itself. None keeps the first try's."""
-
-    temperature: float = Field(0.7, ge=0)
-    top_k: int | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-
-
-class GenerationOptions(Options):
-    max_new_tokens: int = Field(256, ge=1)
-    temperature: float = Field(0, ge=0)
-    top_k: int = Field(0, ge=0)  # 0: off
-    top_p: float = Field(1, gt=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)  # None: the checkpoint's, as in `generate`
-    seed: int = 0
-    stop: Texts = ()
-    stop_on_repetition: bool | None = None  # None: where the engine can
-    json_schema: dict[str, JsonValue] | None = None
-    choices: tuple[Annotated[str, Field(pattern=r"(?s)^\S(.*\S)?$")], ...] = ()
-    rank: Texts = ()  # the column, or columns, with a row's options
-    logprobs: bool = False
-    second_try: SecondTry | None = None
-
-    @property
-    def grammar(self) -> str | None:
-        return grammar_of(self.json_schema, self.choices)
-
-    @property
-    def constrained(self) -> bool:
-        return self.json_schema is not None or bool(self.choices)
-
-    def for_second_try(self) -> "GenerationOptions":
-        assert self.second_try
-        return self.model_copy(update=self.second_try.model_dump(exclude_none=True) | {"seed": self.seed + 1})
-
-    @field_validator("json_schema")
-    @classmethod
-    def _can_be_enforced(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        if grammar := grammar_of(schema, ()):
-            check_grammar(grammar)
-        return schema
-
-    @model_validator(mode="after")
-    def _one_kind_of_reply(self) -> "GenerationOptions":
-        given = {
-            "json_schema": self.json_schema is not None,
-            "choices": self.choices,
-            "stop": self.stop,
-            "rank": self.rank,
-        }
-        if self.rank and (
-            self.temperature or self.top_k or self.top_p < 1 or self.repetition_penalty or self.second_try
-        ):
-            raise ValueError("rank draws no tokens, so it takes no sampling settings and no second_try")
-        if len(names := [name for name, value in given.items() if value]) > 1:
-            raise ValueError(f"{' and '.join(names)} cannot go together")
-        return self
 
 
 class EngineOptions(Options):

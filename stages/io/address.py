@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 import fsspec
 
+from stages.core.errors import first_line
 from stages.io.credentials import mask, mask_widely
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
@@ -50,6 +53,17 @@ def locate(address: str) -> tuple[Any, str]:
     scheme = scheme_of(address)
     kind = fsspec.get_filesystem_class(scheme)
     return kind(**kind._get_kwargs_from_urls(address)), kind._strip_protocol(address)
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """Around a call to a file system: turns the exceptions that each store's client defines into `OSError`."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(redact(first_line(error))) from error
 
 
 def redact(text: str) -> str:

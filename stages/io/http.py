@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import ipaddress
-import random
 import socket
 import time
-from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urljoin
@@ -16,9 +14,9 @@ import aiohttp
 from pydantic import Field
 from yarl import URL
 
-from stages.core.cache import MIB
 from stages.core.errors import RowError, first_line
 from stages.core.options import Options
+from stages.core.units import MIB
 
 _AGENT = "panscan"
 _MAX_REDIRECTS = 10
@@ -40,26 +38,11 @@ class WebOptions(Options):
 
 
 class StatusError(RowError):
-    retry_after = 0.0
-
     @classmethod
     def of(cls, response: aiohttp.ClientResponse, reason: str | None, retryable: bool) -> "StatusError":
         error = cls(f"http_{response.status}", f"HTTP {response.status} {reason}", retryable)
         error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
         return error
-
-
-async def with_retries(attempt: Callable[[], Awaitable[bytes]], options: WebOptions) -> bytes:
-    for tries in range(options.retries):
-        try:
-            return await attempt()
-        except RowError as error:
-            if not error.retryable:
-                raise
-            asked = error.retry_after if isinstance(error, StatusError) else 0
-            backoff = options.backoff * 2 ** min(tries, 20) * random.uniform(1, 1.5)
-            await asyncio.sleep(min(max(asked, backoff), options.max_retry_wait))
-    return await attempt()
 
 
 def too_many_bytes(limit: int) -> RowError:

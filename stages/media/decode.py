@@ -2,16 +2,19 @@
 
 import io
 import re
+import struct
 import warnings
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from pydantic import Field
 
-from stages.core.cache import MIB, Lru
+from stages.core.cache import SizedCache
 from stages.core.errors import RowError, first_line
+from stages.core.meter import Meter
 from stages.core.options import Options
 from stages.core.record import Picture, Record
+from stages.core.units import MIB
 from stages.io.address import redact_address
 from stages.media.pages import is_pdf, render_pdf_page, turn_to_page
 
@@ -38,9 +41,12 @@ class DecodeOptions(Options):
 class Decode:
     name = "decode"
 
-    def __init__(self, options: DecodeOptions) -> None:
+    def __init__(self, options: DecodeOptions, meter: Meter | None = None) -> None:
+        self._meter = meter or Meter()
         self._options = options
-        self._recent: Lru[tuple[str, int | None], Image.Image] = Lru(_CACHE_BYTES)
+        self._recent: SizedCache[tuple[str, int | None], Image.Image] = SizedCache(
+            _CACHE_BYTES, lambda image: 4 * image.width * image.height + 1024
+        )
         Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         warnings.filterwarnings("ignore", module=r"PIL\.")
         self._formats = (*_FORMATS, "HEIF") if _register_heif() else _FORMATS
@@ -54,7 +60,7 @@ class Decode:
                 except RowError as error:
                     name = redact_address(picture.address) if picture.address else f"image {number}"
                     raise RowError(error.kind, f"{name}: {error.message}") from None
-                self._recent.put(picture.key, pixels, 4 * pixels.width * pixels.height + 1024)
+                self._recent.put(picture.key, pixels)
             picture.pixels = pixels
             picture.from_document = picture.page is not None or is_pdf(picture.data or b"")
             picture.width, picture.height = pixels.size
@@ -69,7 +75,7 @@ class Decode:
             self._check_size(*image.size)
             image.load()
             _scale_transparent_colour(image, data)
-            pixels = _upright(_on_white(image), turn := _orientation(image))
+            pixels = _upright(_on_white(image), turn := self._orientation(image))
             plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
             pixels.format = image.format if plain else None  # kept where any reader would find these same pixels
             return pixels
@@ -81,6 +87,13 @@ class Decode:
             raise RowError("too_large", "there is not enough memory to decode it") from None
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
             raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
+
+    def _orientation(self, image: Image.Image) -> object:
+        try:
+            return image.getexif().get(ExifTags.Base.Orientation)
+        except (SyntaxError, ValueError, TypeError, LookupError, OverflowError, OSError, struct.error):
+            self._meter.notice("Some images have unreadable EXIF data, so they were not rotated.")
+            return None
 
     def _check_size(self, width: int, height: int) -> None:
         if width * height > (limit := self._options.max_pixels):
@@ -98,13 +111,6 @@ def _register_heif() -> bool:
         return False
     pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
     return True
-
-
-def _orientation(image: Image.Image) -> object:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # unreadable metadata does not spoil good pixels
-        return None
 
 
 def _upright(image: Image.Image, orientation: object) -> Image.Image:

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import Field
 
-from stages.core.cache import MIB, Lru
+from stages.core.cache import SizedCache
 from stages.core.errors import RowError, first_line
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
+from stages.core.units import MIB
 from stages.io.address import is_web, locate, redact, redact_address, scheme_of
-from stages.io.http import WebClient, WebOptions, too_many_bytes, with_retries
+from stages.io.http import WebClient, WebOptions, too_many_bytes
+from stages.io.retry import with_retries
 
 _CACHE_BYTES = 64 * MIB
 
@@ -30,10 +32,11 @@ class Fetch:
         self._meter = meter
         self._web = WebClient(options, options.concurrency)
         self._threads = ThreadPoolExecutor(options.concurrency)
-        self._recent: Lru[str, tuple[bytes, str]] = Lru(
-            _CACHE_BYTES, keep_newest=True
-        )  # a large PDF serves all its pages
-        self._under_way: dict[str, asyncio.Task[tuple[bytes, str]]] = {}
+        # A file that is larger than the cache has it to itself, so that a large PDF is fetched once for all its pages.
+        self._recent: SizedCache[str, tuple[bytes, str]] = SizedCache(
+            _CACHE_BYTES, lambda entry: min(len(entry[0]) + 512, _CACHE_BYTES)
+        )
+        self._in_flight: dict[str, asyncio.Task[tuple[bytes, str]]] = {}
 
     async def __call__(self, record: Record) -> None:
         # Waiting for all makes the error the first image's, whichever failed soonest.
@@ -53,26 +56,25 @@ class Fetch:
             picture.sha256 = hashlib.sha256(picture.data).hexdigest()
         elif address := picture.address:
             known = self._recent.get(address)
-            if known or address in self._under_way:
+            if known or address in self._in_flight:
                 self._meter.count("fetches_saved")
             else:
-                self._under_way[address] = asyncio.create_task(self._get(address))
-            picture.data, picture.sha256 = known or await self._under_way[address]
+                self._in_flight[address] = asyncio.create_task(self._get(address))
+            picture.data, picture.sha256 = known or await self._in_flight[address]
 
     async def _get(self, address: str) -> tuple[bytes, str]:
         try:
             self._check_scheme(scheme_of(address))
-            data = await with_retries(
-                lambda: (self._web.get if is_web(address) else self._read)(address), self._options
-            )
+            read, options = self._web.get if is_web(address) else self._read, self._options
+            data = await with_retries(lambda: read(address), options.retries, options.backoff, options.max_retry_wait)
         except RowError as error:
             message = f"{redact_address(address)[:500]}: {redact(error.message)}"
             raise RowError(error.kind, message, error.retryable) from None
         finally:
-            del self._under_way[address]
+            del self._in_flight[address]
         self._meter.count("fetches")
         result = data, hashlib.sha256(data).hexdigest()
-        self._recent.put(address, result, len(data) + 512)
+        self._recent.put(address, result)
         return result
 
     def _check_scheme(self, scheme: str) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
@@ -12,6 +13,17 @@ from stages.core.errors import RowError
 
 _POINTS_PER_INCH = 72
 _REDUCED_COPY = 1  # the bit of a TIFF's NewSubfileType that marks a thumbnail
+
+
+def with_page(name: str, page: int | None) -> str:
+    """The id or address of one page of a document."""
+    return name if page is None else f"{name}#page={page}"
+
+
+def split_page(name: str) -> tuple[str, int | None]:
+    """The reverse of `with_page`."""
+    match = re.fullmatch(r"(.*)#page=(\d+)", name, re.DOTALL)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def is_pdf(start: bytes) -> bool:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.execution.ray import graph, sink
-from pipeline.result import RunFailedError
+from pipeline.errors import RunFailedError
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture, turn
 from tests.support.echo import Echo, EchoJob, manifest, run_echo, stored, write_jsonl

@@ -22,11 +22,14 @@ class Echo:
 
 class EchoJob(Job):
     def cpu_stages(self, meter):
-        return [Decode(self.config.decode), DropPixels(self.config.output.images == "embed")]
+        return [Decode(self.decode_options, meter), DropPixels(self.embed_images)]
 
     def engine(self, plan, meter):
         meter.count("engines_loaded")
         return Echo()
+
+    def count_gpus(self, meter):
+        return 0
 
 
 def echo_config(folder, path, **sections):

@@ -1,5 +1,6 @@
 """A job's real stages, run in this process."""
 
+from pipeline.config.parts import make_job
 import asyncio
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from pipeline import Config
 from pipeline.execution.block import Block
 from pipeline.execution.job import Job
-from pipeline.execution.ray.actors import apply, apply_at_once
+from stages.core.apply import apply, apply_concurrently
 from pipeline.planning.resources import Node, plan_resources
 from stages.chat.compose import Compose
 from stages.core.errors import RowError
@@ -39,7 +40,7 @@ def composed(columns, row_id="row", root="/data", config=None, **sections):
 def fetched(records, fetch):
     async def run():
         try:
-            await apply_at_once(fetch, records)
+            await apply_concurrently(fetch, records)
         finally:
             await fetch.close()
 
@@ -50,7 +51,7 @@ def fetched(records, fetch):
 class Harness:
     def __init__(self, model, **sections):
         self.config = make_config(model, **sections)
-        self.job = Job(self.config, find_checkpoint(self.config.model))
+        self.job = make_job(self.config, find_checkpoint(self.config.model))
         self.meter = Meter()
         self.stages = self.job.cpu_stages(self.meter)
 
@@ -75,7 +76,7 @@ class Harness:
 
     def answer(self, records, engine=None):
         with nullcontext(engine) if engine else self.engine() as engine:
-            self.runner.run(apply_at_once(engine, records))
+            self.runner.run(apply_concurrently(engine, records))
         return records
 
 

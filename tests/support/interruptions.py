@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from pipeline.execution.block import Block
 from pipeline.execution.ray import sink
-from pipeline.execution.ray.actors import apply
+from stages.core.apply import apply
 from pipeline.run import _Run, run_as
 from pipeline.store.output import LOCKS, Output
 from pipeline.store.snapshot import consistently

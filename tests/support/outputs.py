@@ -2,7 +2,7 @@
 
 from pipeline.execution.block import Block
 from pipeline.execution.ray import sink
-from pipeline.execution.ray.actors import apply
+from stages.core.apply import apply
 from pipeline.planning.survey import survey_input
 from pipeline.planning.work import read_records
 from pipeline.store import schema

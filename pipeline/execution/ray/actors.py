@@ -1,79 +1,58 @@
-"""Runs stages in Ray Data's actors. Here alone a `RowError` becomes a failed row; any other error stops the job."""
+"""The actors in which Ray Data runs the stages."""
 
 import asyncio
 import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
 from pipeline.execution.block import Block
 from pipeline.monitoring.circuit_breaker import CircuitBreaker, outcomes_of
-from stages.core.errors import RowError, UsageError
-from stages.core.meter import Meter
+from stages.core.apply import apply, apply_concurrently
+from stages.core.errors import UsageError
+from stages.core.meter import Meter, Status
 from stages.core.record import AsyncStage, Record, Stage
 from stages.engines.base import EngineDiedError
 
 T = TypeVar("T")
 _SECONDS_WHILE_FAILING = 5  # for each block
+_STATUS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class ActorConfig:
-    """An actor's place in a run."""
-
     run_id: str
     stage: str
     calls: int
     eager: bool  # or it loads its part of the model only once a sound row reaches it
     breaker_rows: int
-
-
-@contextmanager
-def _failing(record: Record, stage: str) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        record.fail(stage, error)
-
-
-def apply(stages: list[Stage], record: Record, meter: Meter) -> None:
-    for stage in stages:
-        if not record.failure:
-            with _failing(record, stage.name), meter.time(stage.name):
-                stage(record)
-
-
-async def apply_at_once(stage: AsyncStage, records: list[Record]) -> None:
-    async def one(record: Record) -> None:
-        with _failing(record, stage.name):
-            await stage(record)
-
-    await asyncio.gather(*(one(record) for record in records if not record.failure))
+    status_board: Any  # the actor that gathers each `Status` for the driver's progress line
 
 
 class _Actor(Generic[T]):
-    def __init__(self, build: Callable[[Meter], T], post: ActorConfig) -> None:
+    def __init__(self, build: Callable[[Meter], T], config: ActorConfig) -> None:
         import ray
 
         from pipeline.execution.ray.crash_isolation import CrashIsolation
 
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        self._suspects = CrashIsolation(post.run_id, post.stage, post.calls) if restarted else None
+        self._crash_isolation = CrashIsolation(config.run_id, config.stage, config.calls) if restarted else None
         self._build = build
-        self._fetches = post.stage == "fetch"
+        self._fetches = config.stage == "fetch"
         self._meter = Meter()
         self._lock = threading.Lock()
         self._built: T | UsageError | None = None
-        self._breaker = CircuitBreaker(post.breaker_rows)
-        self._eager = post.eager
-        if post.eager:
+        self._breaker = CircuitBreaker(config.breaker_rows)
+        self._eager = config.eager
+        threading.Thread(target=self._report, args=(config.status_board,), name="status", daemon=True).start()
+        if config.eager:
             self._load()
 
     def __call__(self, table: pa.Table) -> pa.Table:
@@ -84,13 +63,20 @@ class _Actor(Generic[T]):
             # Raised here, the error reaches the driver as it is. From a constructor, it would be a dead actor.
             if isinstance(built := self._load(), UsageError):
                 raise built
-            if self._suspects:
-                self._suspects.process(block.records, partial(self._process, built))
+            if self._crash_isolation:
+                self._crash_isolation.process(block.records, partial(self._process, built))
             else:
                 self._process(built, block.records)
         self._breaker.note(outcomes_of(block.records) if self._fetches else [])
         block.readings.add(self._meter.take())
         return block.to_arrow()
+
+    def _report(self, board: Any) -> None:
+        name, sent = uuid.uuid4().hex, Status()
+        while True:
+            time.sleep(_STATUS_SECONDS)
+            if (status := replace(self._meter.status)) != sent:
+                board.report.remote(name, sent := status)
 
     def _load(self) -> T | UsageError:
         with self._lock:
@@ -120,13 +106,13 @@ class RowByRow(_Actor[list[Stage]]):
 class ManyAtOnce(_Actor[AsyncStage]):
     """Gives one stage the rows of many blocks at once, on an event loop that Ray cannot block."""
 
-    def __init__(self, build: Callable[[Meter], AsyncStage], post: ActorConfig) -> None:
-        super().__init__(build, post)
+    def __init__(self, build: Callable[[Meter], AsyncStage], config: ActorConfig) -> None:
+        super().__init__(build, config)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
 
     def _process(self, built: AsyncStage, records: list[Record]) -> None:
         try:
-            asyncio.run_coroutine_threadsafe(apply_at_once(built, records), self._loop).result()
+            asyncio.run_coroutine_threadsafe(apply_concurrently(built, records), self._loop).result()
         except EngineDiedError:
             os._exit(1)  # Ray starts the actor again, and gives it the same blocks

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from stages.core.cache import GIB
+from pipeline.execution.ray import internals
 from stages.core.errors import UsageError, first_line
+from stages.core.units import GIB
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -20,7 +20,7 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` the current folder is uploaded
 }
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray looks up the routable address, and listens on it
-# Upkeep for a dashboard that is not there, and spare workers, would take cores from a CPU engine.
+# Background work for a dashboard that is not there, and spare workers, would take cores from a CPU engine.
 _FRUGAL = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
@@ -41,8 +41,7 @@ def connected() -> Iterator[bool]:
         import ray
 
         if not ray.is_initialized():
-            # Ray's native handler takes SIGTERM for a crash, and sets an alarm that aborts the driver 3 s later.
-            ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+            internals.disable_failure_signal_handler()
             stack.enter_context(_embedded() if embedded else _attached(address))
         yield not embedded
 
@@ -64,16 +63,14 @@ def _attached(address: str) -> Iterator[None]:
 @contextmanager
 def _embedded() -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
-    from ray._private.utils import get_num_cpus
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before we set the variable
+    internals.keep_to_loopback()
     real_home = str(Path.home())
     home = tempfile.mkdtemp(prefix="panscan-")
     # Finding this file, Ray's daemons do not ask the cloud's metadata service where they are.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     others = set(psutil.Process().children())
-    cpus = get_num_cpus()
+    cpus = internals.count_cpus()
     store = min(0.25 * psutil.virtual_memory().available, max(1.5, cpus / 2) * GIB)
     daemons: set[psutil.Process] = set()
     try:
@@ -87,13 +84,13 @@ def _embedded() -> Iterator[None]:
                         log_to_driver=False,
                         object_store_memory=int(store),
                         runtime_env={"env_vars": {"HOME": real_home}},
-                        job_config=_our_code_first(),
+                        # Or a user's own pipeline.py in the current folder would hide ours.
+                        job_config=internals.job_config_importing_from(str(Path(__file__).parents[3])),
                     )
             finally:
                 daemons = set(psutil.Process().children()) - others
             # It polls every log file to send us lines that we do not show, on cores that a CPU engine needs.
-            if node := ray._private.worker._global_node:
-                node.kill_log_monitor(check_alive=False)
+            internals.stop_log_monitor()
             yield
     finally:
         started = set(daemons)
@@ -116,18 +113,6 @@ def _wait_until_ended(processes: set[psutil.Process]) -> None:
                 running += [process] if process.status() != psutil.STATUS_ZOMBIE else []
         if not psutil.wait_procs(running, timeout=0.05)[1]:
             return
-
-
-def _our_code_first() -> Any:
-    """Ray puts the current folder first on the workers' path, where a user's own pipeline.py would hide ours."""
-    from ray.job_config import JobConfig
-
-    class OurCodeFirst(JobConfig):
-        def _serialize(self) -> Any:
-            self._py_driver_sys_path.append(str(Path(__file__).parents[3]))
-            return super()._serialize()
-
-    return OurCodeFirst()
 
 
 @contextmanager

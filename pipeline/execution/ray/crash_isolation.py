@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ray.experimental import internal_kv
-
+from pipeline.execution.ray import internals
 from pipeline.store.id_index import key_of
 from stages.core.errors import RowError
 from stages.core.record import Record
@@ -62,11 +61,11 @@ class CrashIsolation:
 
 
 def _deaths(key: bytes) -> int:
-    return int(internal_kv._internal_kv_get(key) or 0)
+    return int(internals.kv_get(key) or 0)
 
 
 @contextmanager
 def _noted(key: bytes) -> Iterator[None]:
-    internal_kv._internal_kv_put(key, str(_deaths(key) + 1).encode())
+    internals.kv_put(key, str(_deaths(key) + 1).encode())
     yield
-    internal_kv._internal_kv_del(key)
+    internals.kv_delete(key)

@@ -1,6 +1,6 @@
 """The job as a Ray Data graph.
 
-read ─► skip finished ─► fetch ─► decode ─► render ─► pan and scan ─► preprocess ─► generate ─► (pipeline.execution.ray.sink)
+read ─► skip finished ─► fetch ─► decode ─► render ─► pan and scan ─► preprocess ─► generate ─► (sink.py)
 Ray tasks                I/O actors └──────────────── CPU actors ────────────────┘  GPU actors
 """
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
+from pipeline.execution.context import Execution
 from pipeline.execution.job import Job
 from pipeline.execution.ray.actors import ActorConfig, ManyAtOnce, RowByRow
 from pipeline.planning.resources import Pool, ResourcePlan
@@ -26,7 +27,10 @@ _ONE_CORE_OF_IMAGES = {
 }
 
 
-def build(job: Job, work: list[Work], plan: ResourcePlan, run_id: str, eager: bool) -> ray.data.Dataset:
+def build(execution: Execution, plan: ResourcePlan, status_board: Any) -> ray.data.Dataset:
+    job, work, run_id = execution.job, execution.work, execution.run.manifest.run_id
+    breaker_rows = execution.options.stop_after_failures
+
     def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
         strategy = ray.data.ActorPoolStrategy(
             min_size=pool.actors,
@@ -39,7 +43,7 @@ def build(job: Job, work: list[Work], plan: ResourcePlan, run_id: str, eager: bo
             actor,
             fn_constructor_args=(
                 stages,
-                ActorConfig(run_id, _STAGE_NAMES[actor], pool.calls, eager, job.config.stop_after_failures),
+                ActorConfig(run_id, _STAGE_NAMES[actor], pool.calls, execution.eager, breaker_rows, status_board),
             ),
             compute=strategy,
             num_cpus=pool.cpus,

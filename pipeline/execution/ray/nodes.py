@@ -55,6 +55,6 @@ def _unreachable(address: str, claim: str, local_paths: list[str]) -> str | None
     try:
         if not (output := Output(address)).exists(claim):
             return f"output.path, {output}"
-    except Exception as error:  # each store's client has errors of its own
+    except (OSError, UsageError) as error:
         return f"output.path ({first_line(error)})"
     return next((path for path in local_paths if not os.path.exists(path)), None)

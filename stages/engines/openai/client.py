@@ -13,9 +13,10 @@ from stages.core.errors import RowError, UsageError, first_line
 from stages.core.meter import Meter
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.io.address import redact, redact_address
-from stages.io.http import StatusError, WebOptions, with_retries
+from stages.io.http import StatusError
+from stages.io.retry import with_retries
 
-_LONGEST_WAIT = 120  # seconds
+_BACKOFF, _LONGEST_WAIT = 0.5, 120  # seconds
 
 
 class Client:
@@ -30,14 +31,14 @@ class Client:
             raise UsageError(f"model.api_key_env: {self._key_name} holds no usable key where the engine runs")
         self._meter = meter
         self._timeout = options.request_timeout
-        self._retries = WebOptions(retries=options.request_retries, max_retry_wait=_LONGEST_WAIT)
+        self._retries = options.request_retries
         self._slots = asyncio.Semaphore(max(1, options.concurrency // engines))
         self._interval = 60 * engines / options.requests_per_minute if options.requests_per_minute else 0
         self._next_start = 0.0
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, body: dict[str, Any]) -> bytes:
-        return await with_retries(lambda: self._attempt(body), self._retries)
+        return await with_retries(lambda: self._attempt(body), self._retries, _BACKOFF, _LONGEST_WAIT)
 
     async def close(self) -> None:
         if self._session:

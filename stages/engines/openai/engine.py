@@ -9,12 +9,13 @@ import jsonschema
 from pydantic import BaseModel, Field, ValidationError
 
 from stages.core.errors import RowError, UsageError, first_line
+from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import FinishReason, Reply
 from stages.core.request import Request
 from stages.engines.base import Activity, BaseEngine, row_seed
 from stages.engines.openai.client import Client
-from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.options import ModelOptions
 
 _ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence")
 _CUT = ("length", "max_tokens", "model_length")

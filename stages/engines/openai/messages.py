@@ -5,12 +5,13 @@ import io
 from collections.abc import Hashable
 from typing import Any
 
-from stages.core.cache import MIB, Lru
+from stages.core.cache import SizedCache
 from stages.core.conversation import Text
 from stages.core.errors import RowError
+from stages.core.generation import GenerationOptions
 from stages.core.record import Picture, Record
 from stages.core.request import Request
-from stages.engines.options import GenerationOptions
+from stages.core.units import MIB
 from stages.media.pan_and_scan import BEFORE_CROPS, BEFORE_IMAGE
 from stages.media.views import View, views_of
 
@@ -24,7 +25,7 @@ class Messages:
 
     def __init__(self, generation: GenerationOptions) -> None:
         self._generation = generation
-        self._recent: Lru[Hashable, str] = Lru(_CACHE_BYTES)
+        self._recent: SizedCache[Hashable, str] = SizedCache(_CACHE_BYTES, len)
 
     def __call__(self, record: Record) -> None:
         options, chat = record.generation or self._generation, record.messages
@@ -55,7 +56,7 @@ class Messages:
         if (uri := self._recent.get(view.key)) is None:
             kind, data = _encoded(view)
             uri = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-            self._recent.put(view.key, uri, len(uri))
+            self._recent.put(view.key, uri)
         return uri
 
 

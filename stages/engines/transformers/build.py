@@ -1,24 +1,42 @@
-"""Builds the stages that need the checkpoint's processor, and no weights."""
+"""Builds the engine's two halves."""
 
-from stages.chat.prompt import PromptOptions
+import torch
+
 from stages.chat.render import Render
 from stages.core.meter import Meter
 from stages.core.record import Stage
-from stages.engines.checkpoint import Checkpoint
-from stages.engines.options import GenerationOptions, ModelOptions
+from stages.engines.build import CpuHalf, EngineSettings, Placement
+from stages.engines.transformers.engine import Engine
 from stages.engines.transformers.model.loading import load_config, load_processor
 from stages.engines.transformers.processing.candidates import Candidates
 from stages.engines.transformers.processing.preprocess import Preprocess
 from stages.engines.transformers.processing.template import ChatTemplate
 
 
-def cpu_half(
-    checkpoint: Checkpoint, model: ModelOptions, prompt: PromptOptions, generation: GenerationOptions, meter: Meter
-) -> tuple[list[Stage], Preprocess]:
-    config = load_config(checkpoint)
-    processor = load_processor(checkpoint)
-    template = ChatTemplate(processor, model.chat_template_kwargs, prompt.allow_control_tokens)
+def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
+    render, preprocess = processor_stages(settings, meter)
+    return CpuHalf(render, [preprocess], preprocess.spell)
+
+
+def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage], Preprocess]:
+    """The stages that need the checkpoint's processor, and no weights."""
+    model, generation = settings.model, settings.generation
+    with meter.phase("loading the processor"):
+        config = load_config(settings.checkpoint)
+        processor = load_processor(settings.checkpoint)
+        template = ChatTemplate(processor, model.chat_template_kwargs, settings.prompt.allow_control_tokens)
+        preprocess = Preprocess(processor, config, template.marker, model, generation, meter)
+        preprocess.note_cost_of(settings.pan_and_scan)
     render: list[Stage] = [Render(template, meter)]
     if generation.rank:
         render.append(Candidates(template, processor.tokenizer, generation.rank))
-    return render, Preprocess(processor, config, template.marker, model, generation, meter)
+    return render, preprocess
+
+
+def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> Engine:
+    options = settings.resources.model_copy(update={"engine_threads": placement.threads})
+    return Engine.load(settings.checkpoint, settings.model, options, placement.gpu, meter)
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count()

@@ -1,17 +1,18 @@
 """The engine's generating half. Many callers feed it at once; the model runs on a thread of its own."""
 
 import asyncio
+import gc
 import os
 import queue
 import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from stages.core.cache import Lru
+from stages.core.cache import SizedCache
 from stages.core.meter import Meter
 from stages.core.record import Reply
 from stages.core.request import Layout, Request
@@ -19,6 +20,7 @@ from stages.engines.base import BaseEngine
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.engines.stopping import Stopping
+from stages.engines.transformers import internals
 from stages.engines.transformers.batching.constraint import Constraint
 from stages.engines.transformers.batching.continuous import ContinuousBatching
 from stages.engines.transformers.batching.eligibility import fast_runner
@@ -31,7 +33,12 @@ from stages.engines.transformers.model.cpu_kernels import prepack
 from stages.engines.transformers.model.loading import load_model, load_tokenizer
 
 _FALLBACK_BATCH = 8
-_REMEMBERED_TOKENS = 2**20  # of replies, for requests that come again
+_REPLY_CACHE_TOKENS = 2**20
+
+
+class _CachedReply(NamedTuple):
+    done: Future[Completion]
+    size: int  # in tokens
 
 
 class Engine(BaseEngine):
@@ -42,14 +49,23 @@ class Engine(BaseEngine):
         self._pad_token = tokenizer.pad_token_id or 0
         self._stopping = Stopping.of(tokenizer, model.generation_config.eos_token_id)
         constraint = Constraint(tokenizer, self._stopping.stop_tokens)
-        self._advance = NextToken(constraint, Sampler(model.generation_config.repetition_penalty), self._stopping)
+        self._next_token = NextToken(
+            constraint, Sampler(model.generation_config.repetition_penalty), self._stopping, meter.status
+        )
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
-        self._answers: Lru[tuple[bytes, str], Future[Completion]] = Lru(_REMEMBERED_TOKENS)
-        self._own_attention = model.config.get_text_config()._attn_implementation
+        self._replies: SizedCache[tuple[bytes, str], _CachedReply] = SizedCache(
+            _REPLY_CACHE_TOKENS, lambda reply: reply.size
+        )
+        self._own_attention = internals.text_attention(model)
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="engine", daemon=True)
         self._thread.start()
-        ready.result()
+        try:
+            with meter.phase("checking the model"):
+                ready.result()
+        except BaseException:
+            self.close()  # a thread that is still inside torch would abort the interpreter's exit
+            raise
 
     @classmethod
     def load(
@@ -59,19 +75,20 @@ class Engine(BaseEngine):
         if gpu and device.type == "cpu":
             meter.notice("The engine was given a GPU that torch cannot use, so it runs on the CPU.")
         gpus = int(options.gpus_per_engine or 1) if device.type == "cuda" else 1
-        return cls(load_model(checkpoint, model.dtype, device, gpus), load_tokenizer(checkpoint), options, meter)
+        return cls(load_model(checkpoint, model.dtype, device, gpus, meter), load_tokenizer(checkpoint), options, meter)
 
     async def generate(self, request: Request) -> Reply:
         if request.candidates:
             return await self._rank(request)
         greedy = request.key and not request.options.temperature  # so equal requests have equal replies
         key = request.key, request.options.model_dump_json()
-        if greedy and (done := self._answers.get(key)):
+        if greedy and (cached := self._replies.get(key)):
+            done = cached.done
             self._meter.count("replies_reused")
         else:
             done = self._submit(Sequence(request))
             if greedy:
-                self._answers.put(key, done, request.options.max_new_tokens + 64)
+                self._replies.put(key, _CachedReply(done, request.options.max_new_tokens + 64))
         return self._stopping.reply(request, *await asyncio.wrap_future(done))
 
     async def _rank(self, request: Request) -> Reply:
@@ -93,6 +110,11 @@ class Engine(BaseEngine):
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        if self._model and self._model.device.type == "cuda":  # the caller's program may want the memory back
+            self._model = None
+            vars(self).pop("_path", None)
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _serve(self, ready: Future[None]) -> None:
         # Ray leaves an actor with a share of a CPU one thread. OpenMP keeps this setting for each thread.
@@ -135,8 +157,8 @@ class Engine(BaseEngine):
             return self._fall_back(str(reason))
         prepack(self._model)
         max_batch = self._options.batch_limit(gpu=runner.device.type == "cuda")
-        return ContinuousBatching(runner, self._advance, max_batch, self._meter)
+        return ContinuousBatching(runner, self._next_token, max_batch, self._meter)
 
     def _fall_back(self, reason: str) -> PaddedBatches:
         self._meter.notice(f"This model runs through `generate`, without continuous batching: {reason}.")
-        return PaddedBatches(self._model, self._pad_token, self._advance, self._options.max_batch or _FALLBACK_BATCH)
+        return PaddedBatches(self._model, self._pad_token, self._next_token, self._options.max_batch or _FALLBACK_BATCH)

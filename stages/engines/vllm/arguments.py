@@ -1,32 +1,21 @@
 """Our settings as vLLM's."""
 
-import difflib
-import os
-import sys
 from dataclasses import fields
 from typing import Any
 
 from vllm import AsyncEngineArgs
 from vllm.config import StructuredOutputsConfig
 
-from stages.core.cache import GIB
-from stages.core.errors import UsageError
+from stages.core.errors import UsageError, did_you_mean
+from stages.core.units import GIB
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
 
-# One engine never spans machines, so it needs no address but loopback. The user's own environment comes first.
-_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (
-    {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-)
-
 
 def engine_arguments(checkpoint: Checkpoint, model: ModelOptions, options: EngineOptions, gpu: bool) -> Any:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
     known = [field.name for field in fields(AsyncEngineArgs)]
     for name in model.engine_args.keys() - known:
-        hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(name, known, n=1))
-        raise UsageError(f"model.engine_args: vLLM has no argument {name}{hint}")
+        raise UsageError(f"model.engine_args: vLLM has no argument {name}{did_you_mean(name, known)}")
     gpus = max(1, int(options.gpus_per_engine or 1))
     ours = {
         "model": checkpoint.name,

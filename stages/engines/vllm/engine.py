@@ -58,6 +58,8 @@ class VllmEngine(BaseEngine):
                 (output,) = update.outputs
                 if not tokens and output.token_ids:
                     self._meter.count("prompt_tokens_reused", update.num_cached_tokens or 0)
+                    self._meter.status.prompt_tokens += len(request.token_ids)
+                self._meter.status.new_tokens += len(output.token_ids)
                 for index, token in enumerate(output.token_ids):
                     tokens.append(token)
                     logprob += output.logprobs[index][token].logprob if output.logprobs else 0

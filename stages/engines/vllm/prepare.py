@@ -15,10 +15,11 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.utils.jsontree import json_iter_leaves
 
-from stages.core.cache import MIB, Lru
+from stages.core.cache import SizedCache
 from stages.core.errors import RowError, UsageError, first_line
 from stages.core.record import Record
 from stages.core.request import Array
+from stages.core.units import MIB
 from stages.engines.transformers.model.vision import mismatch
 from stages.engines.transformers.processing.preprocess import Preprocess
 from stages.media.views import View, views_of
@@ -42,7 +43,10 @@ class Prepare:
             raise UsageError(f"model.engine: vLLM cannot use {arguments.model}: {first_line(error)}") from error
         self._marker = preprocess.marker_ids()
         self._image_token = preprocess.image_token_id
-        self._recent: Lru[Hashable, tuple[Any, int]] = Lru(_CACHE_BYTES)
+        self._recent: SizedCache[Hashable, tuple[Any, int]] = SizedCache(
+            _CACHE_BYTES,
+            lambda entry: sum(getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves(entry[0].get_data())),
+        )
 
     def __call__(self, record: Record) -> None:
         request = record.request
@@ -67,5 +71,5 @@ class Prepare:
             raise RowError("processor_refused", f"vLLM's processor refuses an image: {first_line(error)}") from None
         (inputs,), (place,) = made["mm_kwargs"]["image"], made["mm_placeholders"]["image"]
         result = inputs, place.get_num_embeds()
-        self._recent.put(key, result, sum(getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves(inputs.get_data())))
+        self._recent.put(key, result)
         return result

@@ -1,11 +1,11 @@
-"""`panscan check`."""
+"""`panscan check_job`."""
 
 import os
 import shutil
 
 import pytest
 
-from pipeline.commands.check import check
+from pipeline.commands.check import check_job
 from tests.support import families, oracle
 from tests.support.chats import PHOTOS, encoded, image, picture, turn
 from tests.support.echo import write_jsonl
@@ -23,7 +23,7 @@ def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(check
         {"id": "gone", "question": "q", "image": "no.png"},
     ]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
-    run = panscan("check", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
+    run = panscan("check_job", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
     assert run.returncode == 0, run.stderr
     tokens = len(oracle.prompt_ids(checkpoint("gemma3"), [turn("user", image(wide), "what is")], do_pan_and_scan=True))
     assert "<bos><start_of_turn>user↵\n  Here·is·the·original·image·↵\n" in run.stdout
@@ -35,7 +35,7 @@ def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(check
 
 def test_it_estimates_the_whole_input_from_a_sample(checkpoint, tmp_path, capsys):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "what", "image": str(PHOTOS / "cat.jpg")}] * 500)
-    assert check(make_config(checkpoint("gemma3"), path), rows=5, prompts=0)
+    assert check_job(make_config(checkpoint("gemma3"), path), rows=5, prompts=0)
     each = len(oracle.prompt_ids(checkpoint("gemma3"), [turn("user", image(picture(0)), "what")]))
     assert f"500 row(s), estimated from 5: 0 failed, 500 tiles, {500 * each:,} prompt tokens" in capsys.readouterr().out
 
@@ -55,12 +55,12 @@ def test_it_estimates_the_whole_input_from_a_sample(checkpoint, tmp_path, capsys
     ],
 )
 def test_it_warns_of_what_the_template_dropped_and_of_the_context(checkpoint, tmp_path, capsys, chat, finding):
-    check(make_config(checkpoint("gemma3"), write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat}])), 4, 0)
+    check_job(make_config(checkpoint("gemma3"), write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat}])), 4, 0)
     assert finding in capsys.readouterr().out
 
 
 def test_it_warns_of_a_doubled_bos(tmp_path, capsys):
     # The space hides the template's BOS from transformers, so the tokenizer adds another.
     model = families.llava(tmp_path / "model", template="{{ ' ' ~ bos_token }}" + families.LLAVA_TEMPLATE.strip())
-    check(make_config(model, PHOTOS, prompt={"user": "what"}), rows=2, prompts=0)
+    check_job(make_config(model, PHOTOS, prompt={"user": "what"}), rows=2, prompts=0)
     assert "Warning: The prompt starts with a doubled BOS: <s> twice. (2 sampled row(s)" in capsys.readouterr().out

@@ -16,7 +16,7 @@ from pipeline.execution.ray import graph
 from pipeline.execution.ray.sink import Sink
 from pipeline.planning.ledger import Ledger
 from pipeline.planning.survey import survey_input
-from pipeline.result import RunFailedError
+from pipeline.errors import RunFailedError
 from pipeline.store import lock
 from pipeline.store.output import Output
 from stages.core.errors import UsageError

@@ -1,5 +1,6 @@
 """Readers beside a job that writes, on a local disk and on S3."""
 
+from pipeline.store import compaction
 import errno
 import io
 import json
@@ -53,7 +54,7 @@ def job(request, tmp_path, monkeypatch):
 
     run.output = Output(folder)
     run("qqqqq")
-    monkeypatch.setattr(rewriting, "SMALL_PARTS_KEPT", 1)
+    monkeypatch.setattr(compaction, "SMALL_PARTS_KEPT", 1)
     return run
 
 

@@ -1,5 +1,6 @@
 """Whatever happens to an input and its runs, in any order, no result is lost and none is paid for twice."""
 
+from pipeline.store import compaction
 import json
 import shutil
 import tempfile
@@ -93,7 +94,7 @@ class Store(RuleBasedStateMachine):
         before = {row["id"]: row["response"] for row in as_read(self.out)["data"]} if self.committed else {}
         rows = [{"id": name, "image": f"{name}.png"} | row for name, row in self.rows.items()]
         generated, seed = [], self.seed + overwrite
-        with killed_at(step, self.out) as deaths, patch.object(upkeep, "SMALL_PARTS_KEPT", 1):
+        with killed_at(step, self.out) as deaths, patch.object(compaction, "SMALL_PARTS_KEPT", 1):
             run_local(
                 self.folder,
                 write_jsonl(self.folder / "rows.jsonl", rows),

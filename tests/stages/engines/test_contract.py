@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 
 from pipeline.config.loading import load_config
 from pipeline.store import schema
-from stages.engines.options import SecondTry
+from stages.core.generation import SecondTry
 from tests.support import oracle
 from tests.support.chats import PHOTOS, as_row, image, turn
 from tests.support.echo import manifest, stored, write_jsonl

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from stages.core.request import Request
-from stages.engines.options import GenerationOptions
+from stages.core.generation import GenerationOptions
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.batching import fallback
 from tests.support import oracle

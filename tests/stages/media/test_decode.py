@@ -10,7 +10,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps
 
-from pipeline.execution.ray.actors import apply
+from stages.core.apply import apply
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.media.decode import Decode, DecodeOptions

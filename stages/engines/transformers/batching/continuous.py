@@ -36,9 +36,9 @@ def pace_for(device: torch.device) -> Pace:
 
 
 class ContinuousBatching:
-    def __init__(self, runner: Runner, advance: NextToken, max_batch: int, meter: Meter) -> None:
+    def __init__(self, runner: Runner, next_token: NextToken, max_batch: int, meter: Meter) -> None:
         self._runner = runner
-        self._advance = advance
+        self._next_token = next_token
         self._meter = meter
         self._prefixes = PrefixCache(runner.cache, runner.budget.prefixes)
         self._pace = pace_for(runner.device)
@@ -104,7 +104,7 @@ class ContinuousBatching:
         self._meter.count("tiles_reused", reused[1])
         for sequence in sequences:
             self._prefixes.keep(sequence, width)
-        self._take(self._advance.choose(logits, sequences), sequences)
+        self._take(self._next_token.choose(logits, sequences), sequences)
 
     def _decode(self, look_ahead: bool) -> None:
         """With `look_ahead`, the next step is queued before this one's tokens are read, so the device never waits.
@@ -116,7 +116,7 @@ class ContinuousBatching:
         self._meter.count("decoded_rows", len(running))
         with self._meter.time("generate.decode"):
             logits, self._ahead = self._ahead, None
-            choice = self._advance.choose(self._runner.decode(running, width) if logits is None else logits, running)
+            choice = self._next_token.choose(self._runner.decode(running, width) if logits is None else logits, running)
             ahead = self._runner.decode(running, width, choice.tokens) if look_ahead else None
             rows = {sequence: row for row, sequence in enumerate(running)}
             self._take(choice, running, look_ahead)
@@ -125,7 +125,7 @@ class ContinuousBatching:
                 self._ahead = ahead if len(order) == len(rows) else ahead[to_device(np.array(order), ahead.device)]
 
     def _take(self, choice: Choice, sequences: list[Sequence], ahead: bool = False) -> None:
-        ended = self._advance.take(choice, sequences)
+        ended = self._next_token.take(choice, sequences)
         for sequence in sequences:
             sequence.keep_step(ahead)
         for sequence in ended:

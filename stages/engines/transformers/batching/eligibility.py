@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from stages.core.errors import first_line
+from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.request import Request
-from stages.engines.options import EngineOptions, GenerationOptions
+from stages.engines.options import EngineOptions
+from stages.engines.transformers import internals
 from stages.engines.transformers.batching import cuda_graphs
 from stages.engines.transformers.batching.runner import Runner
 from stages.engines.transformers.batching.sequence import Sequence
@@ -41,7 +43,7 @@ def fast_runner(model: Any, options: EngineOptions, meter: Meter) -> Runner:
     ids = list(range(20, 20 + _PROBE_LENGTH))
     takes = inspect.signature(model.forward).parameters
     extras = {name: np.zeros(len(ids), np.int64) for name in ("token_type_ids", "mm_token_type_ids") if name in takes}
-    before = model.config.get_text_config()._attn_implementation
+    before = internals.text_attention(model)
     try:
         inputs = {
             name: torch.tensor(row, device=model.device)[None] for name, row in {"input_ids": ids, **extras}.items()

@@ -19,10 +19,10 @@ _MISMATCH = re.compile(r"features and image tokens do not match\W+tokens:? (\d+)
 
 
 class PaddedBatches:
-    def __init__(self, model: Any, pad_token: int, advance: NextToken, max_batch: int) -> None:
+    def __init__(self, model: Any, pad_token: int, next_token: NextToken, max_batch: int) -> None:
         self._model = model
         self._pad_token = pad_token
-        self._advance = advance
+        self._next_token = next_token
         self._max_batch = max_batch
         self._waiting: list[Sequence] = []
         self._images_have_worked = False
@@ -74,7 +74,7 @@ class PaddedBatches:
             """Leaves `generate` no token but the one that our sampler picks."""
             rows = [row for row, sequence in enumerate(batch) if not sequence.done.done()]
             if rows:
-                self._advance(scores[rows], [batch[row] for row in rows])
+                self._next_token(scores[rows], [batch[row] for row in rows])
             chosen = [self._pad_token if sequence.done.done() else sequence.tokens[-1] for sequence in batch]
             return torch.full_like(scores, -torch.inf).scatter_(
                 1, torch.tensor(chosen, device=scores.device)[:, None], 0

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stages.core.errors import RowError
+from stages.core.meter import Status
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.batching.constraint import Constraint
 from stages.engines.transformers.batching.sampler import NOT_FINITE, Sampler
@@ -22,7 +23,8 @@ class Choice(NamedTuple):
 
 
 class NextToken:
-    def __init__(self, constraint: Constraint, sampler: Sampler, stopping: Stopping) -> None:
+    def __init__(self, constraint: Constraint, sampler: Sampler, stopping: Stopping, status: Status) -> None:
+        self._status = status
         self._constraint = constraint
         self._sampler = sampler
         self._stopping = stopping
@@ -64,6 +66,8 @@ class NextToken:
                 matcher.consume_token(token)
             if matcher.is_error():
                 raise RowError("constraint", f"the structure could not be kept: {matcher.get_error()[:200]}")
+        self._status.prompt_tokens += 0 if sequence.tokens else sequence.prompt_length
+        self._status.new_tokens += 1
         sequence.tokens.append(token)
         sequence.logprob += logprob
         if sequence.forced:

@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from stages.core.cache import Lru
+from stages.core.cache import SizedCache
 from stages.core.request import Chunk
 from stages.engines.transformers.batching.sequence import Sequence
 
@@ -13,7 +13,7 @@ class PrefixCache:
     def __init__(self, cache: Tensor, budget: float) -> None:
         self._cache = cache  # [layers, 2, capacity, kv heads, dim]
         self._budget = budget
-        self._chunks: Lru[bytes, Tensor] = Lru(budget)
+        self._chunks: SizedCache[bytes, Tensor] = SizedCache(budget, lambda stored: stored.nbytes)
 
     def known(self, sequence: Sequence) -> list[Chunk]:
         """The leading chunks of its prompt that are here."""
@@ -34,8 +34,7 @@ class PrefixCache:
         # Last first, so that a chunk is never dropped ahead of those that are useless without it.
         for start, chunk in reversed(list(zip([0, *(chunk.end for chunk in chunks)], chunks, strict=False))):
             if self._chunks.get(chunk.key) is None and slot[:, :, : chunk.end].nbytes <= self._budget:
-                stored = slot[:, :, start : chunk.end].clone()
-                self._chunks.put(chunk.key, stored, stored.nbytes)
+                self._chunks.put(chunk.key, slot[:, :, start : chunk.end].clone())
 
     def clear(self) -> None:
         self._chunks.clear()

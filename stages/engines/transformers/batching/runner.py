@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.core.cache import GIB
 from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.request import Tile
+from stages.core.units import GIB
+from stages.engines.transformers import internals
 from stages.engines.transformers.batching.cuda_graphs import Graphs
 from stages.engines.transformers.batching.scheduler import Move
 from stages.engines.transformers.batching.sequence import Sequence
@@ -114,7 +115,7 @@ class Runner:
         if grids := [tile.grid for tile in tiles if tile.grid]:
             inputs["image_grid_thw"] = torch.tensor(grids)
         inputs["attention_mask"] = torch.ones_like(ids)
-        return self.model._prepare_position_ids_for_generation(ids, inputs).cpu().numpy()
+        return internals.position_ids(self.model, ids, inputs).cpu().numpy()
 
     def _forward(self, step: attention.Step, **inputs: Any) -> Tensor:
         # Without a mask, transformers looks through the positions for packed rows, and waits for the device to do so.

@@ -1,12 +1,17 @@
 """Loads the parts of a checkpoint, and turns their failures into messages."""
 
+import io
 from typing import Any
 
 import torch
 import transformers
+from tqdm import tqdm
 
 from stages.core.errors import UsageError, first_line
+from stages.core.meter import Meter, Status
 from stages.engines.checkpoint import Checkpoint
+
+_LOADING = "loading the weights"
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -27,15 +32,37 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return _load(transformers.AutoTokenizer, checkpoint, "tokenizer")
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int = 1) -> Any:
+def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int, meter: Meter) -> Any:
     chosen = choose_dtype(dtype, device, load_config(checkpoint).model_type)
     if gpus > 1 and not transformers.utils.is_accelerate_available():
         raise UsageError("resources.gpus_per_engine: one model on several GPUs needs panscan's `multi-gpu` extra")
     settings = {"dtype": chosen, "output_loading_info": True} | ({"device_map": "balanced"} if gpus > 1 else {})
-    model, report = _load(transformers.AutoModelForImageTextToText, checkpoint, "weights", **settings)
+    with meter.phase(_LOADING):
+        settings["tqdm_class"] = _download_reporter(meter.status)
+        model, report = _load(transformers.AutoModelForImageTextToText, checkpoint, "weights", **settings)
+        model = model if gpus > 1 else model.to(device)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.name: {checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return (model if gpus > 1 else model.to(device)).eval()
+    return model.eval()
+
+
+def _download_reporter(status: Status) -> type:
+    """A progress bar class for the hub's downloads, which draws nothing and keeps `status` up to date."""
+    bars: list[Any] = []
+
+    class Reporter(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": False, "file": io.StringIO()})
+            if self.unit == "B":
+                bars.append(self)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            # The hub may have two bars, for the bytes that were received and for those that were written.
+            done, total = max((bar.n for bar in bars), default=0), max((bar.total or 0 for bar in bars), default=0)
+            downloading = f"downloading the weights: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+            status.phase = downloading if done < total else _LOADING
+
+    return Reporter
 
 
 def choose_dtype(asked: str, device: torch.device, model_type: str) -> torch.dtype:

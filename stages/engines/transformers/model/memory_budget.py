@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stages.core.cache import GIB
+from stages.core.units import GIB
 from stages.engines.options import EngineOptions
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.core.cache import Lru
+from stages.core.cache import SizedCache
 from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.request import Request, Tile
@@ -32,7 +32,9 @@ def mismatch(tokens: int | str, features: int | str) -> str:
 
 class Vision:
     def __init__(self, model: Any, budget: float, meter: Meter) -> None:
-        self._recent: Lru[bytes, Features] = Lru(budget)
+        self._recent: SizedCache[bytes, Features] = SizedCache(
+            budget, lambda features: sum(part.nbytes for part in (features.main, *features.deep))
+        )
         self._model = model
         self._meter = meter
         self._encode = getattr(model, "get_image_features", None) or model.base_model.get_image_features
@@ -41,17 +43,19 @@ class Vision:
         self._batch_values = 2**26 if model.device.type == "cuda" else 2**20
         self._output_type: Any = None
         self._as_list = False
-        self._lanes = ThreadGroups(torch.get_num_threads() if model.device.type == "cpu" else 1)
+        self._thread_groups = ThreadGroups(torch.get_num_threads() if model.device.type == "cpu" else 1)
 
     def encoder_outputs(self, wanted: list[Tile], like: Request) -> dict[str, Any]:
         """What the model's `forward` takes as `mm_encoder_outputs`."""
         found = {tile.key: known for tile in wanted if (known := self._recent.get(tile.key))}
         new = list({tile.key: tile for tile in wanted if tile.key not in found}.values())
         batches = self._batches(new)
-        for batch, outputs in zip(batches, self._lanes.map(lambda batch: self._run(batch, like), batches), strict=True):
+        for batch, outputs in zip(
+            batches, self._thread_groups.map(lambda batch: self._run(batch, like), batches), strict=True
+        ):
             for tile, encoded in zip(batch, outputs, strict=True):
                 found[tile.key] = encoded
-                self._recent.put(tile.key, encoded, sum(part.nbytes for part in (encoded.main, *encoded.deep)))
+                self._recent.put(tile.key, encoded)
         self._meter.count("tiles_reused", len(wanted) - len(new))
         features = [found[tile.key] for tile in wanted]
         main = [feature.main for feature in features]

@@ -10,10 +10,9 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from tokenizers import normalizers
-
 from stages.core.conversation import Text
 from stages.core.errors import RowError
+from stages.engines.transformers import internals
 
 _BREAKER = "\ufdd1\ufdef\ufdd2"  # noncharacters, which Unicode sets aside for a program's own use
 
@@ -35,11 +34,7 @@ class ControlTokenEscaper:
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = len(tokens[0])
         self._check = cache(self._check_uncached)
-        if backend := getattr(self._tokenizer, "backend_tokenizer", None):
-            steps = [normalizers.Replace(_BREAKER, "")]
-            backend.normalizer = normalizers.Sequence(
-                steps if backend.normalizer is None else [*steps, backend.normalizer]
-            )
+        internals.delete_before_tokenizing(self._tokenizer, _BREAKER)
 
     def __call__(self, part: Text) -> str:
         text = part.text

@@ -1,6 +1,5 @@
 """The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
 
-import difflib
 import hashlib
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,12 +10,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from stages.core.cache import MIB, Lru
-from stages.core.errors import RowError, UsageError, first_line
+from stages.core.cache import SizedCache
+from stages.core.errors import RowError, UsageError, did_you_mean, first_line
+from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.core.request import Array, Layout, Request, Tile
-from stages.engines.options import GenerationOptions, ModelOptions
+from stages.core.units import MIB
+from stages.engines.options import ModelOptions
+from stages.engines.transformers import internals
 from stages.engines.transformers.model import tiles
 from stages.engines.transformers.processing.control_tokens import unescaped
 from stages.engines.transformers.processing.prefix_chunks import chunks_of
@@ -42,8 +44,12 @@ class Preprocess:
         self._meter = meter
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.image_token_id: int | None = getattr(config, "image_token_id", None)
-        self._recent: Lru[Hashable, tuple[list[Tile], str]] = Lru(_CACHE_BYTES)
-        self._recent_texts: Lru[Hashable, Any] = Lru(_CACHE_TOKENS)
+        self._recent: SizedCache[Hashable, tuple[list[Tile], str]] = SizedCache(
+            _CACHE_BYTES, lambda entry: sum(tile.pixels.nbytes for tile in entry[0])
+        )
+        self._recent_texts: SizedCache[Hashable, Any] = SizedCache(
+            _CACHE_TOKENS, lambda outputs: len(outputs["input_ids"][0])
+        )
         self._image_arguments: dict[str, Any] | None = None  # as the processor hands them to its image step
         if getattr(processor.image_processor, "do_pan_and_scan", None):
             raise UsageError(
@@ -157,7 +163,7 @@ class Preprocess:
         placeholders = tuple(placeholder for _, placeholder in prepared)
         if (outputs := self._recent_texts.get((prompt, placeholders))) is None:
             outputs = self._text_step(prompt, views, arguments, placeholders)
-            self._recent_texts.put((prompt, placeholders), outputs, len(outputs["input_ids"][0]))
+            self._recent_texts.put((prompt, placeholders), outputs)
         return [tile for view_tiles, _ in prepared for tile in view_tiles], dict(outputs)
 
     def _text_step(
@@ -167,11 +173,8 @@ class Preprocess:
             self._image_arguments = image_arguments
             return {}, list(placeholders or (self._prepare(view, image_arguments)[1] for view in views))
 
-        self._processor._process_images = process_images
-        try:  # outside its image step, the processor only counts the images
+        with internals.image_step_replaced(self._processor, process_images):  # elsewhere it only counts the images
             return self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
-        finally:
-            del self._processor._process_images
 
     def _prepare(self, view: View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
         key = view.key
@@ -182,11 +185,11 @@ class Preprocess:
         outputs, (placeholder,) = self._image_step(view.pixels(), arguments | (_UNSCALED if as_bytes else {}))
         tokens = placeholder.count(self._processor.tokenizer.convert_ids_to_tokens(self.image_token_id))
         found = tiles.split(outputs, self._layout, tokens, as_bytes, hashlib.sha256(repr(key).encode()).digest())
-        self._recent.put(key, (found, placeholder), sum(tile.pixels.nbytes for tile in found))
+        self._recent.put(key, (found, placeholder))
         return found, placeholder
 
     def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
-        return type(self._processor)._process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
+        return internals.process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
 
     def _choose_transport(self) -> None:
         """Picks the most compact form that gives back, bit for bit, the untouched processor's output on two images."""
@@ -237,7 +240,6 @@ def _checked(arguments: dict[str, Any], processor: Any) -> dict[str, Any]:
     """The processor itself would only log an argument that it does not know."""
     known = set(getattr(processor.image_processor.valid_kwargs, "__annotations__", ())) - {"return_tensors", "device"}
     for name in arguments.keys() - known:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(known))}"
-        raise UsageError(f"model.processor: this model's image processor has no setting {name}; {hint}")
+        hint = did_you_mean(name, known) or f"; it takes {', '.join(sorted(known))}"
+        raise UsageError(f"model.processor: this model's image processor has no setting {name}{hint}")
     return arguments

@@ -4,10 +4,9 @@ import os
 import re
 from typing import Any
 
-from transformers.utils.chat_template_utils import _get_template_variables
-
 from stages.core.conversation import ImagePart, Message, Text
 from stages.core.errors import RowError, UsageError, first_line
+from stages.engines.transformers import internals
 from stages.engines.transformers.processing.control_tokens import ControlTokenEscaper, control_tokens, unescaped
 
 
@@ -81,7 +80,7 @@ def _checked(arguments: dict[str, Any], source: str | None, tokenizer: Any) -> d
     """A template ignores a variable that it does not use."""
     if arguments:
         ours = {"messages", "add_generation_prompt", "raise_exception", "strftime_now", *tokenizer.special_tokens_map}
-        known = _get_template_variables(source) - ours
+        known = internals.template_variables(source) - ours
         if unknown := sorted(arguments.keys() - known):
             takes = ", ".join(sorted(known)) or "none"
             raise UsageError(f"model.chat_template_kwargs: the template does not use {unknown[0]}; it takes: {takes}")

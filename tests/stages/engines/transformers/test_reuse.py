@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pipeline.execution.grouping import grouped
-from stages.core.cache import Lru
+from stages.core.cache import SizedCache
 from stages.core.record import Picture, Record
 from tests.support import oracle
 from tests.support.chats import as_row, encoded, image, picture, turn
@@ -104,7 +104,7 @@ def test_pixels_travel_as_uint8(checkpoint, family):
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 150))))
 def test_a_cache_never_holds_more_than_its_budget(puts):
-    cache = Lru(100)
+    cache = SizedCache(100)
     for key, size in puts:
         cache.put(key, size, size)
         assert sum(cache.get(other) or 0 for other in range(10)) <= 100

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.core.request import Request
-from stages.engines.options import GenerationOptions
+from stages.core.generation import GenerationOptions
 from stages.engines.transformers.batching.scheduler import Scheduler
 from stages.engines.transformers.batching.sequence import Sequence
 

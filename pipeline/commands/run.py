@@ -1,0 +1,38 @@
+"""`panscan run`."""
+
+import signal
+import sys
+from itertools import count
+
+import typer
+
+from pipeline.commands.arguments import Overwrite, Settings
+from pipeline.config.loading import load_config
+from pipeline.run import run as run_job
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.terminal import say
+
+
+def run(
+    settings: Settings = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a job, or what is missing of it."""
+    config = load_config(settings or [])
+    output = Output(config.output.path)
+    before = _last_run(output) if overwrite else None
+    sigterms = count()  # only the first stops the run, since a later one would cut its clean-up short
+    signal.signal(signal.SIGTERM, lambda *_: next(sigterms) or sys.exit(143))
+    try:
+        result = run_job(config, overwrite=overwrite)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        again = " without --overwrite" if overwrite and _last_run(output) != before else ""
+        say(f"Interrupted. The committed rows are kept in {output}. To go on, run the same command{again}.")
+        raise typer.Exit(130 if isinstance(stop, KeyboardInterrupt) else 143) from None
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _last_run(output: Output) -> str | None:
+    return manifest.run_id if (manifest := Manifest.load(output)) else None

@@ -1,0 +1,37 @@
+"""A config as `run.json` holds it, and which changes to it would change a result."""
+
+import json
+from typing import Any
+
+from pipeline.config.model import Config
+from stages.io.address import redact_address, resolve
+
+_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
+_MAY_MOVE = ("model.base_url", "model.api_key_env")
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every setting, with absolute paths and no secrets."""
+    settings = config.model_dump(mode="json")
+    paths = [redact_address(resolve(path)) for path in config.input.paths]
+    settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
+    settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
+    settings["output"]["path"] = redact_address(resolve(config.output.path))
+    settings["model"]["name"] = config.model.folder or config.model.name
+    settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
+    return settings
+
+
+def changed_keys(config: Config, stored: dict[str, Any]) -> dict[str, str]:
+    """Each key that shapes a result and differs from the stored config's, with the difference in words."""
+    # Validating fills in any key that was added since the folder was written.
+    then, now = Config.model_validate(stored).model_dump(mode="json"), resolved(config)
+    return {
+        f"{section}.{key}": f"{section}.{key} was {json.dumps(then[section][key])} and is now {json.dumps(value)}"
+        for section in now
+        if isinstance(now[section], dict)
+        for key, value in now[section].items()
+        if f"{section}.{key}".startswith(_CHANGE_RESULTS)
+        and f"{section}.{key}" not in _MAY_MOVE
+        and then[section][key] != value
+    }

@@ -1,0 +1,60 @@
+"""When finished rows are committed as a part, and how a part is written."""
+
+import asyncio
+import time
+from typing import Generic, TypeVar
+
+from pipeline.store import schema
+from pipeline.store.output import Output, OutputOptions
+from stages.core.record import Record
+from stages.core.units import MIB
+from stages.io.retry import with_retries
+
+T = TypeVar("T")
+COMMIT_SECONDS = 20
+_PART_BYTES = 64 * MIB
+_PART_ROWS = 4096  # a writer holds a part as Python objects, at several times its size
+
+
+class PartBuffer(Generic[T]):
+    """Holds finished blocks, or references to them, until they are worth a part."""
+
+    def __init__(self, run_id: str, block_rows: int) -> None:
+        self.parts = 0  # taken so far
+        self.blocks: list[T] = []
+        self._run_id = run_id
+        self._most_blocks = _PART_ROWS // block_rows
+        self._bytes = 0
+        self._deadline = 0.0
+
+    def add(self, block: T, size: int) -> None:
+        if not self.blocks:
+            self._deadline = time.monotonic() + COMMIT_SECONDS
+        self.blocks.append(block)
+        self._bytes += size
+
+    @property
+    def due(self) -> bool:
+        full = self._bytes >= _PART_BYTES or len(self.blocks) >= self._most_blocks
+        return bool(self.blocks) and (full or time.monotonic() >= self._deadline)
+
+    def take(self) -> tuple[str, list[T]]:
+        """The next part's name, and its blocks."""
+        blocks, self.blocks, self._bytes = self.blocks, [], 0
+        self.parts += 1
+        return f"part-{self._run_id}-{self.parts:05}", blocks
+
+
+def write_part(output: Output, options: OutputOptions, name: str, records: list[Record]) -> float:
+    """Returns the seconds that it took. A retry has the same name and the same rows, so it doubles nothing."""
+    start = time.perf_counter()
+    records = sorted(records, key=lambda record: record.id)
+
+    async def write() -> None:
+        if results := [schema.data_row(record, options) for record in records if not record.failure]:
+            output.write_part("data", name, results, schema.DATA)
+        if failures := [schema.error_row(record) for record in records if record.failure]:
+            output.write_part("errors", name, failures, schema.ERRORS)
+
+    asyncio.run(with_retries(write, retries=4, backoff=0.5, max_wait=5))
+    return time.perf_counter() - start

@@ -1,0 +1,69 @@
+"""Chooses an executor, and runs the rows that need doing on it."""
+
+import os
+import sys
+from datetime import UTC, datetime
+
+from pipeline.execution.context import Execution, ExecutionOptions
+from pipeline.execution.job import Job
+from pipeline.execution.local import run_locally
+from pipeline.execution.ray.executor import run_on_ray
+from pipeline.execution.run_state import RunState
+from pipeline.monitoring.bottleneck import find_bottleneck
+from pipeline.monitoring.progress import Progress
+from pipeline.store.manifest import history
+from pipeline.store.output import Output
+from pipeline.terminal import chatter_to
+from stages.engines.table import ENGINES
+
+_MOST_LOCAL_ROWS = 1000  # beyond this, Ray's start-up matters less than its CPU actors and its restarts
+_EXECUTORS = {"local": run_locally, "ray": run_on_ray}
+
+
+def execute(job: Job, run: RunState, options: ExecutionOptions) -> None:
+    with chatter_to(run.log), Progress(run.plan.survey.todo, run.tally) as progress:
+        execution = Execution(job, run, options, progress)
+        run.manifest.executor, reason = choose_executor(execution)
+        progress.say(f"Executor: {run.manifest.executor}, since {reason}.")
+        plan = _EXECUTORS[run.manifest.executor](execution)
+        run.manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
+        run.bottleneck = find_bottleneck(run.tally.readings, plan)
+    run.signals.resume()
+
+
+def choose_executor(execution: Execution) -> tuple[str, str]:
+    """Its name, and the reason."""
+    resources, engine = execution.options.resources, execution.job.engine_settings.model.engine
+    if resources.executor != "ray" and (crash := _crash_in(execution.run.output, execution.run.manifest.run_id)):
+        return "ray", f"{crash}, and only Ray can fail the one row that crashes a process"
+    if resources.executor != "auto":
+        return resources.executor, "resources.executor says so"
+    if os.environ.get("RAY_ADDRESS"):
+        return "ray", "RAY_ADDRESS is set"
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        return "ray", "this program has started Ray"
+    if execution.options.pool_keys:
+        return "ray", f"{execution.options.pool_keys[0]} is set"
+    if resources.gpus_per_engine not in (None, 0, 1):
+        return "ray", f"resources.gpus_per_engine is {resources.gpus_per_engine:g}"
+    if execution.todo > _MOST_LOCAL_ROWS:
+        return "ray", f"there are over {_MOST_LOCAL_ROWS:,} rows to do"
+    if ENGINES[engine].spawns_processes:
+        return "ray", f"the {engine} engine starts processes of its own"
+    if resources.gpus_per_engine != 0 and (gpus := execution.job.count_gpus(execution.meter)) > 1:
+        return "ray", f"this machine has {gpus} GPUs"
+    return "local", "this is a small job on one machine"
+
+
+def _crash_in(output: Output, run_id: str) -> str | None:
+    """Looks back as far as the last run that finished. The lock is ours, so a run that is still `running` is dead."""
+    for manifest in history(output):
+        if manifest.run_id == run_id:
+            continue
+        if manifest.executor == "local" and manifest.status == "running":
+            return "an earlier local run died"
+        if any(cause.endswith(": crashed") for cause in manifest.errors):
+            return "a row crashed its actor in an earlier run"
+        if manifest.status == "finished":
+            break
+    return None

@@ -1,0 +1,152 @@
+"""The local executor: the same stages in the caller's process, with no Ray and no restarts.
+
+Fetching and the engine run on an event loop in one thread, and reading and the CPU stages in another, since PDFium
+allows only one. The caller's thread loads the model, so that Ctrl-C can stop a download, and then commits the rows.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from pipeline.errors import best_effort
+from pipeline.execution.commits import PartBuffer, write_part
+from pipeline.execution.context import Execution
+from pipeline.monitoring.tally import tally_of
+from pipeline.planning.resources import Node, ResourcePlan, plan_local
+from stages.core.apply import apply, apply_concurrently
+from stages.core.record import Record
+
+_POLL_SECONDS = 0.2
+_GROUPED_ROWS = 8  # rows that share an image are read together, as for a block of this size
+
+
+def run_locally(execution: Execution) -> ResourcePlan:
+    job, run, meter, resources = execution.job, execution.run, execution.meter, execution.options.resources
+    plan = plan_local(resources, Node(_cpus(), job.count_gpus(meter) if resources.gpus_per_engine != 0 else 0))
+    execution.start(plan)
+    run.save("running")  # if this process dies, the next run finds this record and uses Ray
+    to_close: list[Any] = [fetch := job.fetch(meter)]
+    cpu_stages = cache(lambda: job.cpu_stages(meter))
+
+    @cache
+    def engine() -> Any:
+        to_close.append(job.engine(plan, meter))
+        return to_close[-1]
+
+    def prepare(record: Record) -> None:
+        apply(cpu_stages(), record, meter)
+        if not record.failure:
+            engine()
+
+    async def process(record: Record) -> Record:
+        await apply_concurrently(fetch, [record])
+        if not record.failure:
+            await asyncio.wrap_future(cpu.submit(prepare, record))
+        if not record.failure:
+            await apply_concurrently(engine(), [record])
+        return record
+
+    def read() -> Iterator[Record]:
+        for block in (block for work in execution.work for block in job.read(work, _GROUPED_ROWS)):
+            meter.spend("read", block.readings.seconds["read"])
+            yield from block.records
+
+    with ExitStack() as stack:
+        stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
+        loop = stack.enter_context(_event_loop(to_close))
+        cpu = ThreadPoolExecutor(1, "cpu-stages")
+        stack.callback(cpu.shutdown, cancel_futures=True)
+        if execution.eager:
+            cpu_stages(), engine()
+        run.signals.defer()
+        records = read()
+
+        def start(count: int) -> Future[list[Future[Record]]]:
+            return cpu.submit(
+                lambda: [asyncio.run_coroutine_threadsafe(process(r), loop) for r in islice(records, count)]
+            )
+
+        _commit_as_rows_finish(execution, start, plan.engine.calls)
+    return plan
+
+
+def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[Any]], most_rows: int) -> None:
+    """`start(n)` reads up to n more rows in the background, and gives a future for each."""
+    run, buffer = execution.run, PartBuffer[Record](execution.run.manifest.run_id, block_rows=1)
+    running: set[Future[Any]] = {reading := start(most_rows)}
+    more = True
+
+    def take(rows: list[Future[Record]]) -> None:
+        for record in (records := [row.result() for row in rows]):
+            run.transaction.begin()
+            buffer.add(record, len(record.input) + sum(len(picture.data or b"") for picture in record.images))
+        execution.count(tally_of(records, execution.meter.take()))
+
+    def commit() -> None:
+        if buffer.blocks:
+            execution.meter.spend("write", write_part(run.output, execution.options.output, *buffer.take()))
+
+    try:
+        while running:
+            done = wait(running, _POLL_SECONDS, FIRST_COMPLETED).done
+            for future in done:
+                future.result()  # any error but a row's own stops the job
+            running -= done
+            take([row for row in done if row is not reading])
+            if reading in done:
+                running.update(reading.result())
+                more = bool(reading.result())
+            if more and reading not in running and len(running) < most_rows:
+                running.add(reading := start(most_rows - len(running)))
+            if buffer.due:
+                commit()
+            execution.tick(buffer.parts)
+    except BaseException:
+        with best_effort("commit the finished rows"):
+            take([row for row in running if row is not reading and row.done() and not row.exception()])
+            commit()
+        raise
+    commit()
+    take([])  # the last write's seconds
+
+
+@contextmanager
+def _event_loop(stages: list[Any]) -> Iterator[asyncio.AbstractEventLoop]:
+    """In a thread of its own, since the caller may be in one, as a notebook is. At the end it closes the stages."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever, name="event-loop", daemon=True)).start()
+
+    async def shut_down() -> None:
+        for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for stage in stages:
+            if hasattr(stage, "close") and inspect.isawaitable(closing := stage.close()):
+                await closing
+
+    try:
+        yield loop
+    finally:
+        asyncio.run_coroutine_threadsafe(shut_down(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def _cpus() -> int:
+    """Those that this process may use, which in a container can be far fewer than the machine has."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, max(1, quota // period))
+    return cpus

@@ -1,0 +1,84 @@
+"""Every private name of Ray's that we use, and every patch of it. A test fails when one moves.
+
+Ray is imported inside each function, since `cluster` must set its environment first.
+"""
+
+import threading
+from typing import Any
+
+
+def keep_to_loopback() -> None:
+    """For a program that imported Ray before we set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER."""
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def disable_failure_signal_handler() -> None:
+    """Ray's native handler takes SIGTERM for a crash, and sets an alarm that aborts the driver 3 s later."""
+    from ray._private import ray_constants
+
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+
+
+def count_cpus() -> int:
+    from ray._private.utils import get_num_cpus
+
+    return get_num_cpus()
+
+
+def stop_log_monitor() -> None:
+    from ray._private import worker
+
+    if node := worker._global_node:
+        node.kill_log_monitor(check_alive=False)
+
+
+def job_config_importing_from(folder: str) -> Any:
+    """Puts the folder first on the workers' path, ahead of the current one."""
+    from ray.job_config import JobConfig
+
+    class FolderFirst(JobConfig):
+        def _serialize(self) -> Any:
+            self._py_driver_sys_path.append(folder)
+            return super()._serialize()
+
+    return FolderFirst()
+
+
+def executors_of(dataset: Any) -> list[Any]:
+    """Ray gives no handle on a dataset's executor, which is a thread."""
+    threads = [thread for thread in threading.enumerate() if hasattr(thread, "shutdown")]
+    return [thread for thread in threads if dataset._uuid in getattr(thread, "_dataset_id", "")]
+
+
+def drop_block_statistics(dataset: Any) -> None:
+    """Ray keeps about 10 kB on every block, in the driver, for a summary that we never ask for."""
+    for executor in executors_of(dataset):
+        for operator in getattr(executor, "_topology", None) or ():
+            del getattr(operator, "_output_blocks_stats", [])[1:]
+
+
+def stop_dataset(dataset: Any) -> None:
+    """Or the executor would work on, or start a new Ray once ours has ended."""
+    for executor in executors_of(dataset):
+        executor.shutdown(force=True)
+
+
+def kv_get(key: bytes) -> bytes | None:
+    """From the cluster's key-value store, which outlives any actor."""
+    from ray.experimental import internal_kv
+
+    return internal_kv._internal_kv_get(key)
+
+
+def kv_put(key: bytes, value: bytes) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value)
+
+
+def kv_delete(key: bytes) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_del(key)

@@ -1,0 +1,113 @@
+"""One run's record: its counts, its changes to the folder, and its `run.json`, however it ends."""
+
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import RunFailedError, best_effort
+from pipeline.execution.signals import Signals
+from pipeline.monitoring.bottleneck import Bottleneck
+from pipeline.monitoring.summary import notes_on_results, print_summary
+from pipeline.monitoring.tally import Tally
+from pipeline.planning.ledger import Audit
+from pipeline.planning.plan import Plan
+from pipeline.planning.transaction import Transaction
+from pipeline.result import RunResult
+from pipeline.store.manifest import Manifest, Status
+from pipeline.store.output import Output
+from pipeline.terminal import say
+from stages.core.errors import UsageError, first_line
+from stages.io.address import redact
+
+
+class RunState:
+    def __init__(self, output: Output, run_id: str, settings: dict[str, Any], plan: Plan, signals: Signals) -> None:
+        self.output = output
+        self.plan = plan
+        self.signals = signals
+        self.manifest = Manifest.start(run_id, settings, plan.checkpoint)
+        self.manifest.timings["survey"] = round(time.monotonic() - plan.started, 3)
+        self.transaction = Transaction(
+            output, run_id, plan.ledger, plan.survey.recheck, bool(plan.survey.work), lambda: self.save("running")
+        )
+        self.tally = Tally()
+        self.tally.readings.notices += plan.survey.notices
+        self.log = Path(tempfile.gettempdir(), f"panscan-{run_id}.log")
+        self.bottleneck: Bottleneck | None = None
+
+    def __enter__(self) -> "RunState":
+        return self
+
+    def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: object) -> None:
+        """After a failure or an interruption, leaves the folder in order and the error in one line."""
+        if error is None:
+            return
+        self.signals.defer()
+        with best_effort("put the output in order, which the next run will do"):
+            self.transaction.abandon()
+        with best_effort("record how the run ended"):
+            if self.transaction.begun or self.output.listing("runs"):
+                self.save("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
+        cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
+        if isinstance(cause, UsageError | RunFailedError):
+            kind = UsageError if isinstance(cause, UsageError) else RunFailedError
+            raise kind(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
+        if isinstance(error, Exception):
+            with suppress(OSError), self.log.open("a") as log:
+                log.write(redact("".join(traceback.format_exception(error))))
+            message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self.log})"
+            raise RunFailedError(message) from error
+
+    def audit(self, max_failed_fraction: float) -> RunResult:
+        """Checks that every id of the input is stored once, and then records and prints the outcome."""
+        survey = self.plan.survey
+        if owns_folder := self.transaction.owns_folder:
+            audit = self.plan.ledger.audit([part.keys for part in survey.work])
+        else:
+            audit = Audit(0, self.tally.failed, 0, 0, 0, dict(self.tally.causes))
+        if audit.missing or audit.doubled:
+            raise RunFailedError(
+                f"the audit of {self.output} found {audit.missing:,} input id(s) missing and {audit.doubled:,} "
+                "stored twice; did the input change during the run, or were parts copied in by hand?"
+            )
+        if audit.unlisted:
+            say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
+        self.save("finished" if owns_folder else "failed", audit.causes)
+        result = RunResult(
+            output=str(self.output),
+            rows=survey.rows,
+            done=audit.done,
+            failed=audit.failed,
+            skipped=self.plan.skipped,
+            errors=audit.causes,
+            seconds=self.manifest.timings["seconds"],
+            ok=owns_folder and audit.failed <= max_failed_fraction * survey.rows,
+        )
+        notes = notes_on_results(result.output, self.manifest.counts, survey.recheck.first_unchecked, owns_folder)
+        print_summary(result, self.tally, self.bottleneck, max_failed_fraction, notes)
+        return result
+
+    def save(self, status: Status, causes: dict[str, int] | None = None) -> None:
+        manifest, tally, plan, recheck = self.manifest, self.tally, self.plan, self.plan.survey.recheck
+        manifest.status = status
+        manifest.counts = {
+            "rows": plan.survey.rows,
+            "done": plan.skipped + tally.done,
+            "failed": plan.given_up + tally.failed,
+            "skipped": plan.skipped,
+            "changed": len(recheck.changed),
+            "replaced": plan.recovered + self.transaction.replaced,
+            "refreshed": recheck.new_inputs,
+            "unchecked": recheck.unchecked,
+            "chats": plan.survey.chats,
+        } | dict(sorted(tally.readings.counts.items()))
+        manifest.errors = dict(tally.causes.most_common()) if causes is None else causes
+        manifest.timings["seconds"] = round(time.monotonic() - plan.started, 3)
+        manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}
+        manifest.bottleneck = asdict(self.bottleneck) if self.bottleneck else None
+        manifest.notices = tally.readings.notices
+        manifest.save(self.output, describes_folder=self.transaction.owns_folder)

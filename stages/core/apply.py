@@ -1,0 +1,32 @@
+"""Applies stages to records. Only here does a `RowError` become a failed row; any other error stops the job."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stages.core.errors import RowError
+from stages.core.meter import Meter
+from stages.core.record import AsyncStage, Record, Stage
+
+
+@contextmanager
+def _failing(record: Record, stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        record.fail(stage, error)
+
+
+def apply(stages: list[Stage], record: Record, meter: Meter) -> None:
+    for stage in stages:
+        if not record.failure:
+            with _failing(record, stage.name), meter.time(stage.name):
+                stage(record)
+
+
+async def apply_concurrently(stage: AsyncStage, records: list[Record]) -> None:
+    async def one(record: Record) -> None:
+        with _failing(record, stage.name):
+            await stage(record)
+
+    await asyncio.gather(*(one(record) for record in records if not record.failure))

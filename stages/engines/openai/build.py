@@ -1,0 +1,20 @@
+"""Builds the engine's two halves."""
+
+from stages.core.meter import Meter
+from stages.engines.build import CpuHalf, EngineSettings, Placement
+from stages.engines.openai.client import Client
+from stages.engines.openai.engine import ServedEngine
+from stages.engines.openai.messages import Messages
+
+
+def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
+    return CpuHalf([], [Messages(settings.generation)])
+
+
+def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> ServedEngine:
+    client = Client(settings.model, settings.resources, placement.replicas, meter)
+    return ServedEngine(settings.model, settings.generation, client, meter)
+
+
+def count_gpus() -> int:
+    return 0

@@ -1,0 +1,88 @@
+"""The engines by name: what each supports, and where its two halves are built. The first is the default."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class EngineEntry:
+    # A module with the functions of `stages.engines.build.Builder`. It is imported only in the process that needs it.
+    builder: str
+    # The keys that it honours, among those that not every engine does. Setting another is an error.
+    keys: tuple[str, ...]
+    required: dict[str, str] = field(default_factory=dict)  # keys, each with an example
+    # In `model.engine_args` these would undo one of our keys, or put a secret into run.json. Each has what to use.
+    reserved_args: dict[str, str] = field(default_factory=dict)
+    loads_weights: bool = True  # or the model runs elsewhere, and `model.name` is not a checkpoint
+    extra: str | None = None  # the optional package that it needs, and the name of our extra for it
+    # A process that it spawns would run the caller's script again, so `resources.executor: auto` keeps it on Ray.
+    spawns_processes: bool = False
+
+
+_WITH_PROCESSOR = (
+    "model.revision",
+    "model.dtype",
+    "model.processor",
+    "model.chat_template_kwargs",
+    "prompt.raw",
+    "prompt.assistant",
+    "prompt.allow_control_tokens",
+    "generation.top_k",
+    "generation.repetition_penalty",
+    "generation.stop_on_repetition",
+    "generation.second_try.top_k",
+    "generation.second_try.repetition_penalty",
+    "output.token_ids",
+    "resources.gpus_per_engine",
+    "resources.max_batch",
+    "resources.kv_cache_gb",
+    "resources.cuda_graphs",
+)
+
+ENGINES = {
+    "transformers": EngineEntry(
+        "stages.engines.transformers.build",
+        keys=(
+            *_WITH_PROCESSOR,
+            "generation.rank",
+            "resources.prefix_cache_gb",
+            "resources.feature_cache_gb",
+            "resources.engine_threads",
+        ),
+    ),
+    "vllm": EngineEntry(
+        "stages.engines.vllm.build",
+        keys=(*_WITH_PROCESSOR, "model.engine_args"),
+        reserved_args={
+            "model": "model.name",
+            "tokenizer": "model.name",
+            "revision": "model.revision",
+            "dtype": "model.dtype",
+            "mm_processor_kwargs": "model.processor",
+            "tensor_parallel_size": "resources.gpus_per_engine",
+            "hf_token": "HF_TOKEN in the environment",
+        },
+        extra="vllm",
+        spawns_processes=True,
+    ),
+    "openai": EngineEntry(
+        "stages.engines.openai.build",
+        keys=(
+            "model.engine_args",
+            "model.base_url",
+            "model.api_key_env",
+            "resources.concurrency",
+            "resources.requests_per_minute",
+            "resources.request_timeout",
+            "resources.request_retries",
+        ),
+        required={"model.base_url": "http://localhost:8000/v1"},
+        reserved_args={
+            "model": "model.name",
+            "messages": "prompt",
+            "api_key": "model.api_key_env",
+            "stream": "",
+            "n": "",
+        },
+        loads_weights=False,
+    ),
+}

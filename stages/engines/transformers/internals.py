@@ -1,0 +1,46 @@
+"""Every private name of transformers that we use, and every patch of its objects. A test fails when one moves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tokenizers import normalizers
+from transformers.utils.chat_template_utils import _get_template_variables
+
+# A processor's image step: from images and its arguments, to the pixel inputs and each image's placeholder text.
+ImageStep = Callable[..., tuple[Any, list[str]]]
+
+
+def template_variables(source: str | None) -> frozenset[str]:
+    return frozenset(_get_template_variables(source))
+
+
+def text_attention(model: Any) -> str:
+    """The name of the language model's attention implementation."""
+    return model.config.get_text_config()._attn_implementation
+
+
+def position_ids(model: Any, input_ids: Any, inputs: dict[str, Any]) -> Any:
+    """A prompt's positions, by the code that `generate` uses."""
+    return model._prepare_position_ids_for_generation(input_ids, inputs)
+
+
+def process_images(processor: Any, images: Any, **arguments: Any) -> tuple[Any, list[str]]:
+    """The processor's own image step, even while it is replaced."""
+    return type(processor)._process_images(processor, images, **arguments)
+
+
+@contextmanager
+def image_step_replaced(processor: Any, step: ImageStep) -> Iterator[None]:
+    processor._process_images = step
+    try:
+        yield
+    finally:
+        del processor._process_images
+
+
+def delete_before_tokenizing(tokenizer: Any, text: str) -> None:
+    """Makes a fast tokenizer drop `text`, after it has looked for special tokens."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        steps = [normalizers.Replace(text, "")]
+        backend.normalizer = normalizers.Sequence(steps if backend.normalizer is None else [*steps, backend.normalizer])

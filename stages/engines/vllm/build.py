@@ -1,0 +1,23 @@
+"""Builds the engine's two halves. The prompt's tokens come from the transformers engine's processor stages."""
+
+from stages.core.meter import Meter
+from stages.engines.build import CpuHalf, EngineSettings, Placement
+from stages.engines.transformers import build as transformers_build
+from stages.engines.vllm.arguments import engine_arguments
+from stages.engines.vllm.engine import VllmEngine
+from stages.engines.vllm.prepare import Prepare
+
+count_gpus = transformers_build.count_gpus
+
+
+def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
+    render, preprocess = transformers_build.processor_stages(settings, meter)
+    arguments = engine_arguments(settings.checkpoint, settings.model, settings.resources, gpu=False)
+    return CpuHalf(render, [preprocess, Prepare(arguments, preprocess)], preprocess.spell)
+
+
+def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> VllmEngine:
+    with meter.phase("starting vLLM"):
+        return VllmEngine(
+            engine_arguments(settings.checkpoint, settings.model, settings.resources, placement.gpu), meter
+        )
