@@ -17,7 +17,7 @@ from pipeline.execution.block import Block
 from pipeline.monitoring.circuit_breaker import CircuitBreaker, outcomes_of
 from stages.core.apply import apply, apply_concurrently
 from stages.core.errors import UsageError
-from stages.core.meter import Meter, Status
+from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
 from stages.engines.base import EngineDiedError
 
@@ -51,7 +51,7 @@ class _Actor(Generic[T]):
         self._built: T | UsageError | None = None
         self._breaker = CircuitBreaker(config.breaker_rows)
         self._eager = config.eager
-        threading.Thread(target=self._report, args=(config.status_board,), name="status", daemon=True).start()
+        threading.Thread(target=self._report, args=(config,), name="status", daemon=True).start()
         if config.eager:
             self._load()
 
@@ -71,12 +71,12 @@ class _Actor(Generic[T]):
         block.readings.add(self._meter.take())
         return block.to_arrow()
 
-    def _report(self, board: Any) -> None:
-        name, sent = uuid.uuid4().hex, Status()
+    def _report(self, config: ActorConfig) -> None:
+        name, sent = (config.stage, uuid.uuid4().hex), None
         while True:
             time.sleep(_STATUS_SECONDS)
             if (status := replace(self._meter.status)) != sent:
-                board.report.remote(name, sent := status)
+                config.status_board.report.remote(name, sent := status)
 
     def _load(self) -> T | UsageError:
         with self._lock:

@@ -18,7 +18,7 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
         # These import Ray, which must come after the cluster's settings.
         from pipeline.execution.ray import graph, nodes
         from pipeline.execution.ray.drain import drain
-        from pipeline.execution.ray.sink import Sink
+        from pipeline.execution.ray.sink import STARTING, Sink
 
         if attached:
             nodes.await_room(resources, lambda text: setattr(progress, "waiting_for", text))
@@ -26,17 +26,14 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
             nodes.check_reach(run.output, [path for path in paths if path and scheme_of(path) == "file"])
         plan = plan_resources(resources, nodes.alive(), execution.todo, can_grow=attached)
         execution.start(plan)
-        progress.waiting_for = "starting the actors"
+        progress.waiting_for, progress.statuses = "", [STARTING]
         next_node_check = 0.0
-        has_gpus = True
 
         def tick() -> None:
-            nonlocal next_node_check, has_gpus
+            nonlocal next_node_check
             if attached and plan.gpus_per_engine and time.monotonic() >= next_node_check:
-                has_gpus = any(node.gpus for node in nodes.alive())
+                progress.waiting_for = "" if any(node.gpus for node in nodes.alive()) else "waiting for GPUs"
                 next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
-            started = progress.statuses or run.tally.done or run.tally.failed
-            progress.waiting_for = "waiting for GPUs" if not has_gpus else "" if started else "starting the actors"
             execution.tick(sink.commits)
 
         run.signals.defer()

@@ -15,6 +15,7 @@ from pipeline.store.output import Output, OutputOptions
 from stages.core.meter import Status
 
 _STATUS_SECONDS = 0.5
+STARTING = Status("starting the actors")
 
 
 class Writer:
@@ -23,7 +24,7 @@ class Writer:
     def __init__(self, address: str, claim: str | None, options: OutputOptions) -> None:
         self._place = address, claim
         self._options = options
-        self._statuses: dict[str, Status] = {}
+        self._statuses: dict[tuple[str, str], Status] = {}  # by stage and actor
 
     def count(self, table: pa.Table) -> Tally:
         block = Block.from_arrow(table)
@@ -33,12 +34,13 @@ class Writer:
         records = [record for table in tables for record in Block.from_arrow(table).records]
         return write_part(Output(*self._place), self._options, name, records)
 
-    def report(self, actor: str, status: Status) -> None:
+    def report(self, actor: tuple[str, str], status: Status) -> None:
         """The first writer also gathers the other actors' statuses, which saves a process."""
         self._statuses[actor] = status
 
     def statuses(self) -> list[Status]:
-        return list(self._statuses.values())
+        has_engine = any(stage == "generate" for stage, _ in list(self._statuses))
+        return [*self._statuses.values(), *([] if has_engine else [STARTING])]
 
 
 class Sink:

@@ -1,4 +1,4 @@
-"""`panscan check_job`."""
+"""`panscan check`."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(check
         {"id": "gone", "question": "q", "image": "no.png"},
     ]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
-    run = panscan("check_job", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
+    run = panscan("check", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
     assert run.returncode == 0, run.stderr
     tokens = len(oracle.prompt_ids(checkpoint("gemma3"), [turn("user", image(wide), "what is")], do_pan_and_scan=True))
     assert "<bos><start_of_turn>user↵\n  Here·is·the·original·image·↵\n" in run.stdout
