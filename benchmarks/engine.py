@@ -18,11 +18,11 @@ import transformers
 from PIL import Image
 
 from benchmarks.shapes import gemma_4b, qwen3_vl_4b
+from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.core.request import Request
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.core.generation import GenerationOptions
 from stages.engines.transformers.batching.fallback import padded_inputs
 from stages.engines.transformers.engine import Engine
 from stages.engines.transformers.model.loading import choose_dtype

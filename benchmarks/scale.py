@@ -16,6 +16,8 @@ from PIL import Image
 
 from benchmarks.timed import NoModelJob, timed_run
 from pipeline import Config
+from pipeline.config.parts import read_options
+from pipeline.config.stored import resolved
 from pipeline.planning.survey import survey_input
 from pipeline.planning.work import read_records
 from pipeline.sources.reading import read_shard
@@ -66,16 +68,17 @@ def measure(config: Config) -> dict[str, float]:
 
 def pretend_done(config: Config) -> None:
     """Stores a result for every row, with its real fingerprint, without running it."""
-    output, (work,) = Output(config.output.path), survey_input(config).work
-    record = next(read_records(work, config))
+    output, reading = Output(config.output.path), read_options(config)
+    (work,) = survey_input(reading, config.fetch, output).work
+    record = next(read_records(work, reading))
     record.reply = Reply("A reply.", "stop", [], [])
     rows = (
         schema.data_row(replace(record, id=row_id, fingerprint=fingerprint_of(row, config.input)), config.output)
-        for row_id, row in read_shard(work.shard, config)
+        for row_id, row in read_shard(work.shard, reading)
     )
     for number in range(0, len(work.keys), 100_000):
         output.write_part("data", f"part-{RUN_ID}-{number}", islice(rows, 100_000), schema.DATA)
-    Manifest.start(RUN_ID, config, Checkpoint(config.model.name)).save(output)
+    Manifest.start(RUN_ID, resolved(config), Checkpoint(config.model.name)).save(output)
 
 
 def own_process() -> ProcessPoolExecutor:

@@ -51,7 +51,7 @@ def with_panscan(photos: Path, url: str, output: str, concurrency: int) -> None:
         "prompt": {"user": "Describe it."},
         "model": {"name": "mock", "engine": "openai", "base_url": url},
         "output": {"path": output},
-        "resources": {"concurrency": concurrency},
+        "resources": {"concurrency": concurrency, "executor": "ray"},
     }
     assert not run(Config.model_validate(config)).failed
 

@@ -24,6 +24,8 @@ from stages.core.record import AsyncStage, Record, Reply, Stage
 from stages.media.decode import Decode
 from stages.media.fetch import Fetch
 
+_GATE = "PANSCAN_BENCHMARK_GATE"  # a folder, which the embedded Ray's workers learn of through the environment
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -37,10 +39,10 @@ class GatedJob(Job):
 
     @property
     def _gate(self) -> Path:
-        return Path(self.config.output.path + "-gate")
+        return Path(os.environ[_GATE])
 
     def read(self, work: Work, block_rows: int) -> Iterator[Block]:
-        pools = self.config.resources
+        pools = self.engine_settings.resources
         actors = sum(size or 1 for size in (pools.fetch_actors, pools.cpu_actors, pools.engine_actors))
         while len(list(self._gate.glob("ready-*"))) < actors:
             time.sleep(0.02)
@@ -83,16 +85,18 @@ class NoEngineJob(GatedJob):
 
 class NoModelJob(NoEngineJob):
     def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
-        return [Decode(self.config.decode), DropPixels(keep_bytes=False)]
+        return [Decode(self.decode_options), DropPixels(keep_bytes=False)]
 
 
 def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:
-    """The output folder must be new."""
+    """On Ray. The output folder must be new."""
+    config = config.model_copy(update={"resources": config.resources.model_copy(update={"executor": "ray"})})
+    os.environ[_GATE] = config.output.path + "-gate"
     start = time.time()
     result = run_as(job_type, config)
     whole = time.time() - start
     assert not result.failed, result.errors
     manifest = json.loads(Path(config.output.path, "run.json").read_text())
-    opened = min(float(path.name[7:]) for path in Path(config.output.path + "-gate").glob("opened-*"))
+    opened = min(float(path.name[7:]) for path in Path(os.environ[_GATE]).glob("opened-*"))
     seconds = datetime.fromisoformat(manifest["timings"]["last_commit"]).timestamp() - opened
     return Timing(seconds, whole - seconds, manifest)

@@ -9,7 +9,7 @@ class RunResult:
     rows: int  # in the input
     done: int  # of them, with a result in data/
     failed: int  # in errors/
-    skipped: int  # of the done, by an earlier run
+    skipped: int  # of the done rows, those that an earlier run did
     errors: dict[str, int]  # failed rows by cause
     seconds: float
     ok: bool  # whether the failed rows are within max_failed_fraction, and the scores meet their thresholds

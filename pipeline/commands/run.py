@@ -22,7 +22,7 @@ def run(
     config = load_config(settings or [])
     output = Output(config.output.path)
     before = _last_run(output) if overwrite else None
-    sigterms = count()  # only the first stops the run, since a later one would cut its clean-up short
+    sigterms = count()  # only the first SIGTERM stops the run; a second would cut its clean-up short
     signal.signal(signal.SIGTERM, lambda *_: next(sigterms) or sys.exit(143))
     try:
         result = run_job(config, overwrite=overwrite)

@@ -63,7 +63,7 @@ def _row(output: Output, row_id: str) -> Iterator[str]:
     if row := output.find("data", row_id):
         yield from _result(row)
     elif row := output.find("errors", row_id):
-        yield f"{row['id']} failed in {row['stage']}: {row['error']}" + (" (may pass)" if row["retryable"] else "")
+        yield f"{row['id']} failed in {row['stage']}: {row['error']}" + (" (retryable)" if row["retryable"] else "")
         yield _section("Cause", row["message"])
     else:
         some = ", ".join(row["id"] for row in islice(output.rows("data", ["id"]), 3))

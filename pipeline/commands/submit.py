@@ -1,4 +1,4 @@
-"""`panscan submit`: sends a job through Ray's Jobs API, with this very code and its config, and nothing else."""
+"""`panscan submit`: sends a job through Ray's Jobs API, uploading only the installed code and the config."""
 
 import asyncio
 import logging
@@ -45,7 +45,9 @@ def submit_job(config: Config, address: str, runtime_env: str | None, overwrite:
         for package in _PACKAGES:
             source = Path(__file__).parents[2] / package
             shutil.copytree(source, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
-        Path(folder, "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))  # a schema's order counts
+        Path(folder, "job.yaml").write_text(
+            yaml.safe_dump(settings, sort_keys=False)
+        )  # key order matters in a JSON schema
         try:
             from ray.job_submission import JobSubmissionClient
 
@@ -54,7 +56,7 @@ def submit_job(config: Config, address: str, runtime_env: str | None, overwrite:
                 entrypoint="python -m pipeline run job.yaml" + " --overwrite" * overwrite,
                 runtime_env=environment | {"working_dir": folder},
             )
-        except Exception as error:  # the client has many kinds
+        except Exception as error:  # Ray's client raises many exception types
             hint = "; set RAY_AUTH_TOKEN to the cluster's token" if "auth" in str(error).lower() else ""
             raise UsageError(f"cannot submit to {redact_address(address)}: {redact(first_line(error))}{hint}") from None
     put(job)

@@ -27,7 +27,7 @@ def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) ->
 
 
 def load_evaluation(arguments: list[str], stored: dict[str, Any]) -> EvaluationOptions:
-    """The `evaluation` section of a stored config, under a file's and then under overrides."""
+    """The stored `evaluation` section, overridden by a file's and then by `key=value` arguments."""
     settings = _given(arguments)
     in_file = arguments and not _OVERRIDE.fullmatch(arguments[0])
     if not in_file and (others := settings.keys() - {"evaluation"}):
@@ -63,7 +63,7 @@ def _validated(settings: dict[str, Any]) -> Config:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice, where YAML readers keep the last in silence."""
+    """Refuses a duplicate key, of which YAML readers silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()

@@ -1,4 +1,4 @@
-"""A job's settings. Each section is defined beside the code that it steers."""
+"""A job's settings. Each section is defined beside the code that reads it."""
 
 from typing import Literal
 
@@ -54,5 +54,5 @@ class Config(Options):
         return self.prompt.columns() - {"row"} | self.kept_columns().keys()
 
     def kept_columns(self) -> dict[str, str]:
-        """Those that are read back from a row's `input`, each with the key that names it."""
+        """The columns that are read back from a row's stored `input`, each with the key that names it."""
         return self.evaluation.columns() | dict.fromkeys(self.generation.rank, "generation.rank")

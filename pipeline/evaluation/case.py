@@ -16,7 +16,7 @@ class Case(NamedTuple):
 
 
 def references_in(cell: Any) -> list[str]:
-    """From a text, a number, a list of those, or a list of `{answer}` records. Blank ones are none."""
+    """The references in a text, a number, a list of those, or a list of `{answer}` records. Blanks are dropped."""
     with suppress(ValueError):
         spelled = structured(cell)
         items = spelled if isinstance(spelled, list) else [spelled]

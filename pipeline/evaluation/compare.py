@@ -79,7 +79,7 @@ def _lines(a: Output, b: Output) -> Iterator[str]:
 
 
 def tokens_spent(output: Output) -> tuple[int, int]:
-    """On prompts and on replies, over the stored results."""
+    """Prompt and completion tokens, summed over the stored results."""
     totals = np.zeros(2, np.int64)
     for part in output.parts("data"):
         for batch in output.batches(part, ["prompt_tokens", "completion_tokens"]):
@@ -94,7 +94,7 @@ def differing_settings(a: Output, b: Output) -> dict[str, tuple[str, str]]:
 
 
 def _settings(output: Output) -> Iterator[tuple[str, Any]]:
-    """Those of the run. How it was scored is no difference between two runs."""
+    """The run's settings, without the `evaluation` keys, which do not affect its replies."""
     manifest = Manifest.require(output)
     settings = {name: section for name, section in manifest.config.items() if name != "evaluation"}
     for name, section in (settings | {"model_commit": manifest.model_commit}).items():

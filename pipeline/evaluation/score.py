@@ -28,7 +28,7 @@ _PRINTED_GROUPS = 40
 
 
 def check_can_score(output: Output, options: EvaluationOptions) -> None:
-    """Before a run, what would stop its scoring."""
+    """Raises before a run starts if its scoring would fail."""
     for name in set(options.metrics) - METRICS.keys():
         import_metric(name)
     if options.metrics:
@@ -83,7 +83,7 @@ def _score(output: Snapshot, options: EvaluationOptions) -> Scores:
 
 
 def _save(scores: Scores, output: Output, run_id: str, cases: list[Case], tallies: dict[str, Floats]) -> None:
-    """A run puts its id into run.json and then removes the scores, so stale ones cannot slip past both of us."""
+    """A new run writes its id to run.json before it removes scores, so checking the id twice catches stale ones."""
 
     def current() -> bool:
         return Manifest.require(output).run_id == run_id

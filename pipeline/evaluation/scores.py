@@ -60,8 +60,8 @@ class Scores(Group):
             columns[name] = pa.array(metric_named(name).row_value(rows), mask=~rows.any(1))
             columns[f"{name}_tallies"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
         table = pa.table(columns)
-        output.write(LAST_SCORING, self.evaluation.model_dump_json().encode())  # which outlasts stale scores
-        output.remove(SCORES)  # it vouches for the other file
+        output.write(LAST_SCORING, self.evaluation.model_dump_json().encode())  # kept when stale scores are removed
+        output.remove(SCORES)  # written last: it marks scores.parquet as complete
         with output.writing(ROW_SCORES) as file:
             write_tables(file, [table], table.schema)
         output.write(SCORES, self.model_dump_json(indent=2).encode() + b"\n")

@@ -36,7 +36,7 @@ def vqa_accuracy(reply: str, references: list[str]) -> float:
 def normalised(answer: str) -> str:
     text = answer.lower().replace(",", "").replace("?", "").replace("'s", " 's")
     text = text.replace("\n", " ").replace("\t", " ").strip()
-    # A mark that stands beside a space anywhere goes without a trace. Any other parts its word.
+    # A punctuation mark that occurs beside a space anywhere is deleted. Any other becomes a space.
     marks = {ord(mark): "" if f"{mark} " in text or f" {mark}" in text else " " for mark in _MARKS.intersection(text)}
     words = _FULL_STOP.sub("", text.translate(marks)).split()
     return " ".join(filter(None, (_WORDS.get(word, word) for word in words)))

@@ -1,4 +1,4 @@
-"""Packs records into blocks, with near rows that share an image in one block, and so at one actor of each pool."""
+"""Packs records into blocks. Nearby rows that share an image go in one block, so they hit the same caches."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator

@@ -71,7 +71,7 @@ class DropPixels:
         for picture in record.images:
             if picture.address and not self.keep_bytes:
                 picture.data = None
-            elif picture.from_document and picture.pixels:  # the page, where the document would stand in every row
+            elif picture.from_document and picture.pixels:  # embed the page, not the whole document
                 picture.pixels.save(page := io.BytesIO(), "PNG", compress_level=3)
                 picture.data = page.getvalue()
             picture.pixels = None

@@ -26,5 +26,5 @@ def plain_chat(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def before_reply(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A last turn of the assistant's is the reply's given start, which `response` already holds."""
+    """A final assistant turn is the prefilled start of the reply, which `response` already holds."""
     return chat[:-1] if chat[-1]["role"] == "assistant" else chat

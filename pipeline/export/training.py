@@ -66,7 +66,7 @@ def export_chat(output: Output, destination: Destination) -> str:
 def _conversation(row: dict[str, Any], record: Record) -> dict[str, Any]:
     reply = {"role": "assistant", "content": [{"type": "text", "text": row["response"]}]}
     chat = row["messages"]
-    if chat[-1]["role"] == "assistant":  # the reply's given start may hold images
+    if chat[-1]["role"] == "assistant":  # a prefilled reply may hold images
         reply["content"] = [*(part for part in chat[-1]["content"] if part["type"] == "image"), *reply["content"]]
     images = [{"bytes": _readable(picture), "path": None} for picture in record.images]
     return {

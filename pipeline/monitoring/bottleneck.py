@@ -1,4 +1,4 @@
-"""Reads from a run's times what held it back."""
+"""Finds a run's bottleneck from the time spent in each stage."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Notices that rows are all failing for one cause that may pass, such as a server that is down."""
+"""Stops a job whose rows nearly all fail for one retryable cause, such as a server that is down."""
 
 from collections import Counter, deque
 
@@ -9,7 +9,7 @@ _NEARLY_ALL = 0.95
 
 
 def outcomes_of(records: list[Record]) -> list[str]:
-    """For each row, the cause of a failure that may pass, or else nothing.
+    """For each row, the cause of a retryable failure, or an empty string.
 
     Rows that failed in an earlier run are left out, or the dead links that gather in a scheduled job would stop it.
     """

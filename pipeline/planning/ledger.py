@@ -62,7 +62,7 @@ class Ledger:
         return merged([self._results.seen_twice(), self._failures.seen_twice()])
 
     def classify(self, keys: Keys, fingerprints: list[Fingerprint]) -> Classified:
-        """Takes each batch of the input, once."""
+        """Must be called exactly once for each batch of the input."""
         quick = b"".join(fingerprint.quick for fingerprint in fingerprints)
         has_result, failed = self._results.mark_seen(keys), self._failures.mark_seen(keys)
         self._lasting.mark_seen(keys[given_up := self._lasting.matches(keys, quick) & ~has_result])
@@ -72,11 +72,11 @@ class Ledger:
         return self._results.find(keys)[0]
 
     def drop_errors(self) -> None:
-        """Those of rows that are about to be tried again, or have left the input."""
+        """Removes the errors of rows that are about to be retried, or have left the input."""
         rewriting.keep_errors(self._output, self._is_given_up)
 
     def audit(self, attempted: list[Keys]) -> Audit:
-        """Counts every stored id against the input's. It uses up the ledger."""
+        """Counts every stored id against the input's. The ledger cannot be used afterwards."""
         tried = Index(entries(keys) for keys in attempted)
         # An id of the input that is not tried in this run was met in one of the others.
         indexes = [(tried, np.ones(len(tried), bool))]

@@ -38,7 +38,7 @@ class Recheck:
     def __init__(self, output: Output, fetch: FetchOptions, read_back: tuple[str, ...] = ()) -> None:
         """`read_back` names the columns that the engine takes from a row's `input`."""
         self._output = output
-        self._fetch = fetch
+        self._fetch = fetch.model_copy(update={"retries": 0})  # the next run checks again what it cannot read now
         self._read_back = read_back
         self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file, so memory stays flat
         weakref.finalize(self, self._index.close)
@@ -111,7 +111,7 @@ class Recheck:
         for picture, before in zip(record.images, then, strict=True):
             if not (now := schema.address_of(picture)) or not picture.address:
                 continue
-            if picture.page != split_page(before)[1]:
+            if split_page(now)[1] != split_page(before)[1]:
                 return False
             watched = picture.address in record.fingerprint.files
             if watched or not (same_columns or (now == before and redact_address(picture.address) == picture.address)):
@@ -126,7 +126,7 @@ class Recheck:
 
         if failure := next((probe.failure for _, _, probe in to_read if probe.failure), None):
             self._note_unchecked(record.id, failure.message)
-            if record.input != row["input"]:  # the old fingerprint must not vouch for the new input
+            if record.input != row["input"]:  # the old fingerprint must not match the new input
                 self._update(part, record, row, then, NO_FINGERPRINT[:16] + row["fingerprint"][16:])
         else:
             addresses = [schema.address_of(picture) or f"sha256:{picture.sha256}" for picture in record.images]
@@ -174,7 +174,7 @@ def _without_bytes(record: Record) -> Record:
 
 
 def _name(address: str) -> str:
-    """What a move leaves alone."""
+    """The file's name, which stays the same when a dataset moves."""
     return mask_widely(address).rpartition("/")[2]
 
 

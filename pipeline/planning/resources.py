@@ -132,7 +132,7 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
         reader_cpus=0,
         fetch=one,
         cpu=one,
-        engine=replace(one, calls=2 * options.batch_limit(gpu=share > 0)),  # as many again wait for a slot
+        engine=replace(one, calls=2 * options.batch_limit(gpu=share > 0)),  # a full batch, and as many queued
         gpus_per_engine=share,
         engine_threads=options.engine_threads or (2 if share else int(node.cpus)),
         block_rows=1,

@@ -1,4 +1,4 @@
-"""Whether a run may go on from what its output folder holds."""
+"""Decides whether a run may resume from what its output folder holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,13 +21,13 @@ def has_results(output: Output) -> bool:
 def earlier_run(
     output: Output, model: ModelOptions, changed_keys: ChangedKeys, overwrite: bool
 ) -> tuple[Manifest, Checkpoint] | None:
-    """The run to go on from and the model to go on with, if the folder has rows to keep."""
+    """The run to resume from and its checkpoint, if the folder has rows to keep."""
     manifest = Manifest.load(output)
     if manifest is None and (has_results(output) or output.parts("errors")):
         raise UsageError(f"output.path: {output} holds parquet files that are not panscan's; choose another folder")
     if manifest is None or overwrite:
         return None
-    # An earlier run's commit stands, so a model that has moved on the hub does not mix into its folder.
+    # The earlier run's hub commit stays pinned, so a model that was updated on the hub does not mix in.
     checkpoint = manifest.checkpoint
     if folder := model.folder:
         checkpoint = Checkpoint(folder, files=digests_of(folder))

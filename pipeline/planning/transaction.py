@@ -1,4 +1,4 @@
-"""The changes that one run makes to what its folder held, in an order that a kill may cut anywhere."""
+"""The changes that one run makes to what its folder held, in an order that is safe to kill at any point."""
 
 from collections.abc import Callable
 

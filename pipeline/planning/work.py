@@ -18,7 +18,7 @@ from stages.io.address import resolve
 class Work:
     shard: Shard
     keys: Keys  # sorted: the rows to do. One that was added since the survey waits for the next run.
-    failed_before: Keys = field(default_factory=lambda: keys_of([]))  # sorted: those of them that are tried again
+    failed_before: Keys = field(default_factory=lambda: keys_of([]))  # sorted: those of them that are retries
     skip: int = 0  # rows ahead of the first to do
 
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.sources.formats import is_metadata
-from pipeline.sources.json_rows import too_deep
 from pipeline.sources.openai_batch import is_request, unpack_request
 from pipeline.sources.options import ReadOptions
+from pipeline.sources.readers.json_rows import too_deep
 from pipeline.sources.row import File, Row
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")

@@ -23,25 +23,29 @@ def _or_gzipped(*endings: str) -> tuple[str, ...]:
 _IMAGES = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm pdf"
 
 FORMATS = {
-    "images": SourceFormat("pipeline.sources.images:read_image", tuple(_IMAGES.split()), files_per_shard=4096),
-    "csv": SourceFormat("pipeline.sources.delimited:read_csv", _or_gzipped("csv"), may_be_metadata=True),
-    "tsv": SourceFormat("pipeline.sources.delimited:read_tsv", _or_gzipped("tsv"), may_be_metadata=True),
-    "jsonl": SourceFormat("pipeline.sources.json_rows:read_json", _or_gzipped("jsonl", "ndjson"), may_be_metadata=True),
+    "images": SourceFormat("pipeline.sources.readers.images:read_image", tuple(_IMAGES.split()), files_per_shard=4096),
+    "csv": SourceFormat("pipeline.sources.readers.delimited:read_csv", _or_gzipped("csv"), may_be_metadata=True),
+    "tsv": SourceFormat("pipeline.sources.readers.delimited:read_tsv", _or_gzipped("tsv"), may_be_metadata=True),
+    "jsonl": SourceFormat(
+        "pipeline.sources.readers.json_rows:read_json", _or_gzipped("jsonl", "ndjson"), may_be_metadata=True
+    ),
     "json": SourceFormat(
-        "pipeline.sources.json_rows:read_json",
+        "pipeline.sources.readers.json_rows:read_json",
         _or_gzipped("json"),
         starts=lambda head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")) and not _is_tar(head),
         priority=1,
     ),
-    "urls": SourceFormat("pipeline.sources.text:read_urls", _or_gzipped("txt"), priority=2),
+    "urls": SourceFormat("pipeline.sources.readers.text:read_urls", _or_gzipped("txt"), priority=2),
     "parquet": SourceFormat(
-        "pipeline.sources.parquet:read_parquet",
+        "pipeline.sources.readers.parquet:read_parquet",
         ("parquet", "pq"),
         starts=lambda head: head.startswith(b"PAR1"),
         may_be_metadata=True,
     ),
     "webdataset": SourceFormat(
-        "pipeline.sources.webdataset:read_webdataset", ("tar", "tar.gz", "tgz"), starts=lambda head: _is_tar(head)
+        "pipeline.sources.readers.webdataset:read_webdataset",
+        ("tar", "tar.gz", "tgz"),
+        starts=lambda head: _is_tar(head),
     ),
 }
 

@@ -75,7 +75,7 @@ def _stamp(path: str) -> str:
         status = os.stat(path)
     except (OSError, ValueError):
         return "absent"
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"  # no program can set the last one back
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"  # unlike mtime, ctime cannot be set back
 
 
 def _hash(data: bytes) -> bytes:

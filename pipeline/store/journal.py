@@ -1,4 +1,4 @@
-"""Notes on changes that take several writes. With them, a folder has one meaning after a kill between any two."""
+"""The write-ahead journal for changes that take several writes, so that a kill between any two is recoverable."""
 
 from typing import ClassVar, Self
 
@@ -25,7 +25,7 @@ class _Note(BaseModel, extra="forbid"):
 
 
 class Merge(_Note):
-    """Once the target exists, its sources are as good as gone."""
+    """A compaction. Once the target exists, its sources count as deleted."""
 
     NAME = ".merge.json"
     target: str

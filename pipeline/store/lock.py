@@ -1,8 +1,8 @@
 """Lets one run at a time write to an output, on any store that lists what was just written.
 
-A run writes a claim, and then looks for others. Of two that start together, at least one sees the other's. A claim is
-dead if its process is, or, seen from another machine, once it has not been renewed for a lease. Every write to the
-output first checks that its run's claim is still there, so a run that was only stalled cannot write after a take-over.
+A run writes a lock file, its claim, and then looks for others. Of two runs that start together, at least one sees the
+other's. A claim is stale if its process is dead or, seen from another machine, once its lease has not been renewed.
+Every write first checks that its run's claim is still there, so a stalled run cannot write after a takeover.
 """
 
 import json
@@ -103,7 +103,7 @@ def _wait_out(output: Output, name: str) -> None:
     if not (claim := _claim_in(content := output.read(name))):
         return
     if claim.machine == _machine():
-        time.sleep(0.2 * _is_running(claim))  # it may be a rival that is about to step back
+        time.sleep(0.2 * _is_running(claim))  # it may be a competing run that is about to back off
         alive = _is_running(claim) and output.exists(name)
     else:
         # However wrong its clock is, a live run renews its claim while we watch.

@@ -20,7 +20,7 @@ from stages.io.address import locate, redact, redact_address, resolve, scheme_of
 from stages.io.atomic import atomic_write
 
 Folder = Literal["data", "errors", "replaced"]
-# Stands in a folder that has no rows, since DuckDB and others fail on a pattern that matches no file.
+# A placeholder in a folder with no rows, since DuckDB and others fail on a pattern that matches no file.
 EMPTY = "empty.parquet"
 LOCKS = ".locks"
 LAST_SCORING = ".last-scoring.json"
@@ -84,7 +84,7 @@ class Output:
         return f"{address}/".startswith(tuple(f"{self.address}/{name}/" for name in names))
 
     def exists(self, name: str) -> bool:
-        return self.info(name) is not None  # the store's own `exists` takes any error for a no
+        return self.info(name) is not None  # fsspec's own `exists` returns False on any error
 
     def info(self, name: str) -> dict[str, Any] | None:
         self._store.invalidate_cache()
@@ -167,7 +167,7 @@ class Output:
         self.remove_parts(folder, self.parts(folder), schema)
 
     def remove_parts(self, folder: Folder, parts: list[str], schema: pa.Schema) -> None:
-        """Leaves the file that stands for no rows, if no part stays."""
+        """Leaves the empty placeholder, if no part stays."""
         if set(self.parts(folder)) <= set(parts):
             with self.writing(f"{folder}/{EMPTY}") as file:
                 write_tables(file, [schema.empty_table()], schema)

@@ -6,7 +6,7 @@ from pipeline.store import schema
 from pipeline.store.output import COMPARISON, EMPTY, REPORT, ROW_SCORES, SCORES, Output, run_of
 from stages.core.errors import UsageError
 
-# Made from the rows, and so stale once they change. `scores.json` goes first, since it vouches for `scores.parquet`.
+# Made from the rows, and so stale once they change. `scores.json` goes first: it marks `scores.parquet` as valid.
 DERIVED = (SCORES, ROW_SCORES, REPORT, COMPARISON)
 
 

@@ -6,23 +6,28 @@ from functools import partial
 
 import pyarrow as pa
 
+from pipeline.errors import RunFailedError
 from pipeline.store import compaction, rewriting, schema
 from pipeline.store.id_index import Index, entries, keys_of
 from pipeline.store.journal import Replacement
 from pipeline.store.manifest import MANIFEST, record_of
 from pipeline.store.output import LAST_SCORING, Output, run_of
 from pipeline.store.ownership import remove_derived
+from stages.core.errors import first_line
+from stages.io.address import redact
 
-_REST = 20  # times as long as a pass took, before the next
+_REST = 20  # the pause between passes, as a multiple of the last one's duration
 
 
 def recover(output: Output) -> int:
     """Completes what an earlier run left half done. Returns how many results that moved to `replaced/`."""
-    compaction.finish_merge(output)
-    if not (note := Replacement.load(output)):
-        return 0
-    replacer = Replacer(output, note)
-    replacer.finish()
+    try:
+        compaction.finish_merge(output)
+        if not (note := Replacement.load(output)):
+            return 0
+        (replacer := Replacer(output, note)).finish()
+    except OSError as error:
+        raise RunFailedError(f"cannot complete the last run's changes: {redact(first_line(error))}") from None
     return replacer.moved
 
 
@@ -43,7 +48,7 @@ class Replacer:
         self._next = 0.0
 
     def poll(self, commits: int) -> None:
-        """Keeps up with a job's commits and holds none back. A pass may rewrite every part, so long ones are rare."""
+        """Follows a job's commits in the background. A pass may rewrite every part, so long ones are rare."""
         if self._pass and self._pass.done():
             ended, self._pass = self._pass, None
             ended.result()
@@ -83,7 +88,7 @@ class Replacer:
                 rows, leaving = rows + len(batch), leaving + len(select(True, batch))
             if not leaving:
                 continue
-            # A part only shrinks, so its rows name this step, and a repeat after a kill writes over the first try.
+            # A part only shrinks, so its row count makes the name unique, and a retry overwrites the first attempt.
             target = f"replaced/{part.removeprefix('data/').removesuffix('.parquet')}-{rows}.parquet"
             rewriting.write_batches(output, target, map(partial(select, True), output.batches(part)))
             if leaving == rows:

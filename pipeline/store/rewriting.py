@@ -12,7 +12,7 @@ from pipeline.store.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
 
 
 def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) -> None:
-    """In one step, so a part may be written from its own rows."""
+    """Replaces the part atomically, so it may be rewritten from its own rows."""
     with output.writing(part) as file:
         write_tables(file, _regrouped(batches), schema.ERRORS if part.startswith("errors/") else schema.DATA)
 

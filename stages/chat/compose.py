@@ -57,7 +57,7 @@ class Compose:
         self._columns = columns
         self._prompt = Prompt(prompt)
         self._raw = prompt.raw is not None
-        # Such a prompt says nothing of a row, so without an image the model would describe thin air.
+        # Such a prompt says nothing of a row, so without an image the model would have nothing to answer about.
         self._needs_image = columns.images != [] and prompt.columns() <= set(columns.image_columns(prompt.columns()))
 
     def __call__(self, record: Record, columns: dict[str, Any], root: str) -> None:

@@ -17,7 +17,7 @@ from stages.core.errors import RowError, first_line
 from stages.core.options import Options
 from stages.core.record import Picture
 
-# Signs that the template prints around a row's text and in place of its images. No row can guess them.
+# Sentinels that the template prints around a row's text and in place of its images. No row can guess them.
 _SIGN = f"\ufdd0{secrets.randbits(64)}"
 _SIGNS = re.compile(rf"{_SIGN}(\(|\)|#\d+#)")
 

@@ -17,7 +17,7 @@ class Template(Protocol):
     def text(self, part: Text) -> str: ...
 
     def plain(self, prompt: str) -> str:
-        """The prompt without what `text` put in to disarm control tokens."""
+        """The prompt without what `text` put in to escape control tokens."""
 
 
 class Render:

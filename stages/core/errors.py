@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UsageError(Exception):
-    """The config, the input or the model cannot be used. The message names the cause and the mend."""
+    """The config, the input or the model cannot be used. The message names the cause and the fix."""
 
 
 class RowError(Exception):

@@ -1,1 +1,1 @@
-"""An engine has two halves: one prepares rows on the CPU actors, the other generates on the engine's actor."""
+"""An engine has two halves: the CPU half prepares rows, and the other generates."""

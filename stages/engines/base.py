@@ -1,4 +1,4 @@
-"""What all engines share: a row's way through them, with its second try."""
+"""What all engines share: answering a record, and `generation.second_try`."""
 
 import hashlib
 import time

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-_EVERY = 8  # tokens between looks
+_EVERY = 8  # tokens between checks
 _LONGEST_PERIOD = 512
 _REPEATS = 5
 # The tokens that an exact repetition must fill to be a loop.

@@ -31,7 +31,7 @@ class ActorConfig:
     run_id: str
     stage: str
     calls: int
-    eager: bool  # or it loads its part of the model only once a sound row reaches it
+    eager: bool  # if not, it loads only when the first row that has not failed reaches it
     breaker_rows: int
     status_board: Any  # the actor that gathers each `Status` for the driver's progress line
 

@@ -1,4 +1,4 @@
-"""Connects to the cluster that the job was sent to, or starts an embedded one that keeps to itself."""
+"""Connects to the cluster that the job was sent to, or starts an embedded one that stays on loopback."""
 
 import os
 import secrets
@@ -52,7 +52,7 @@ def _attached(address: str) -> Iterator[None]:
 
     try:
         ray.init(address=address, log_to_driver=False)
-    except Exception as error:  # Ray has several kinds for this
+    except Exception as error:  # Ray raises several exception types for this
         raise UsageError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}") from None
     try:
         yield

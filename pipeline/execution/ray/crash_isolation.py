@@ -1,8 +1,9 @@
-"""Finds the row that kills its actor each time, and spares its neighbours.
+"""Finds a row that crashes its actor every time, and fails that row alone.
 
-Ray gives a restarted actor the blocks that it died with, first, and for ever. So such an actor notes in the cluster's
-store what it is about to do, and strikes the note out afterwards. A block whose note is still there runs alone, after
-another death row by row, and a row that has died twice by itself fails. An actor that never died pays nothing.
+Ray retries a restarted actor's blocks first, and without limit. So such an actor marks each block in the cluster's
+key-value store before it starts on it, and clears the mark afterwards. A block that is still marked runs alone, and
+after another crash row by row. A row that has crashed twice by itself fails. An actor that never crashed does none
+of this.
 """
 
 import threading
@@ -14,7 +15,7 @@ from pipeline.store.id_index import key_of
 from stages.core.errors import RowError
 from stages.core.record import Record
 
-_DEATHS_ALONE = 2
+_CRASHES_ALONE = 2
 
 
 class CrashIsolation:
@@ -22,7 +23,7 @@ class CrashIsolation:
         self._prefix = f"panscan/{run_id}/{stage}/".encode()
         self._stage = stage
         self._watched = 2 * (calls + 1)  # twice the blocks that an actor holds
-        self._deaths_together = 2 if calls > 1 else 1
+        self._crashes_together = 2 if calls > 1 else 1
         self._turn = threading.Lock()
         self._running = 0
         self._quiet = threading.Condition()
@@ -33,14 +34,14 @@ class CrashIsolation:
         if self._watched < 0:
             with self._turn_to_run(alone=False):
                 return work(records)
-        with self._turn_to_run(alone=bool(deaths := _deaths(block))), _noted(block):
-            if deaths < self._deaths_together:
+        with self._turn_to_run(alone=bool(crashes := _crashes(block))), _marked(block):
+            if crashes < self._crashes_together:
                 return work(records)
             for record in records:
-                if _deaths(row := self._prefix + key_of(record.id)) >= _DEATHS_ALONE:
+                if _crashes(row := self._prefix + key_of(record.id)) >= _CRASHES_ALONE:
                     record.fail(self._stage, RowError("crashed", "the actor died each time that it worked on this row"))
                 elif not record.failure:
-                    with _noted(row):
+                    with _marked(row):
                         work([record])
         return None
 
@@ -60,12 +61,12 @@ class CrashIsolation:
                 self._quiet.notify_all()
 
 
-def _deaths(key: bytes) -> int:
+def _crashes(key: bytes) -> int:
     return int(internals.kv_get(key) or 0)
 
 
 @contextmanager
-def _noted(key: bytes) -> Iterator[None]:
-    internals.kv_put(key, str(_deaths(key) + 1).encode())
+def _marked(key: bytes) -> Iterator[None]:
+    internals.kv_put(key, str(_crashes(key) + 1).encode())
     yield
     internals.kv_delete(key)

@@ -60,7 +60,7 @@ def drop_block_statistics(dataset: Any) -> None:
 
 
 def stop_dataset(dataset: Any) -> None:
-    """Or the executor would work on, or start a new Ray once ours has ended."""
+    """Without this the executor would keep working, or start a new Ray once ours has ended."""
     for executor in executors_of(dataset):
         executor.shutdown(force=True)
 

@@ -19,7 +19,7 @@ def alive() -> list[Node]:
 
 
 def await_room(options: ResourceOptions, tell: Callable[[str], None]) -> None:
-    """Waits until one engine and its feed could start. Asking for them is what makes an autoscaler add nodes."""
+    """Waits until one engine and its CPU actors could start. Asking for them is what makes an autoscaler add nodes."""
     gpus = gpus_per_engine(options, alive())
     wanted = f"{gpus:g} free GPU(s) on one node, and 2 CPUs" if gpus else "2 free CPUs"
     group = ray.util.placement_group([{"CPU": 1.0}, {"CPU": 1.0}, *([{"GPU": gpus}] if gpus else [])])
@@ -36,7 +36,7 @@ def await_room(options: ResourceOptions, tell: Callable[[str], None]) -> None:
 
 
 def check_reach(output: Output, local_paths: list[str]) -> None:
-    """Each node must see this run's own claim in the output, and the input and model if they are files."""
+    """Each node must see this run's lock file in the output, and the input and model if they are files."""
     look = ray.remote(num_cpus=0, max_retries=0)(_unreachable)
     looks = {
         node["NodeManagerAddress"] + f" ({node['NodeID'][:8]})": look.options(

@@ -76,7 +76,7 @@ class Sink:
 
     @property
     def full(self) -> bool:
-        """A slow store holds the job back."""
+        """Backpressure, for when the store is slow."""
         return len(self._writing) > 8
 
     def flush(self, timeout: float) -> bool:

@@ -1,4 +1,4 @@
-"""Sends requests to the server: many at once, at a limited rate, and again after a fault that may pass."""
+"""Sends requests to the server: concurrently, at a limited rate, and with retries."""
 
 import asyncio
 import json
@@ -70,7 +70,7 @@ class Client:
         raise StatusError.of(response, reason, status in (408, 409, 425, 429) or status >= 500)
 
     def scrubbed(self, text: str) -> str:
-        """A server's words on one line. It may quote the key back."""
+        """A server's message on one line, without the API key, which it may quote back."""
         return " ".join(redact(text.replace(self._key, "***") if self._key else text)[:400].split())
 
     def _open(self) -> aiohttp.ClientSession:

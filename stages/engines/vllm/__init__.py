@@ -1,4 +1,4 @@
-"""The engine that runs vLLM inside its actor."""
+"""The engine that runs vLLM in its own process or actor."""
 
 import os
 import sys

@@ -26,7 +26,7 @@ class VllmEngine(BaseEngine):
     def __init__(self, arguments: Any, meter: Meter) -> None:
         try:
             self._engine = AsyncLLM.from_engine_args(arguments)
-        except Exception as error:  # vLLM has many kinds for settings that it cannot run
+        except Exception as error:  # vLLM raises many exception types for settings that it cannot run
             raise UsageError(f"model.engine: vLLM did not start: {first_line(error)}") from error
         defaults = self._engine.model_config.try_get_generation_config()
         self._stopping = Stopping.of(self._engine.get_tokenizer(), defaults.get("eos_token_id"))

@@ -39,7 +39,7 @@ class Prepare:
     def __init__(self, arguments: Any, preprocess: Preprocess) -> None:
         try:
             self._processor = MULTIMODAL_REGISTRY.create_processor(arguments.create_model_config())
-        except Exception as error:  # vLLM has many kinds for a model that it does not serve
+        except Exception as error:  # vLLM raises many exception types for a model that it does not serve
             raise UsageError(f"model.engine: vLLM cannot use {arguments.model}: {first_line(error)}") from error
         self._marker = preprocess.marker_ids()
         self._image_token = preprocess.image_token_id

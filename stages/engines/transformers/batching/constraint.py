@@ -1,4 +1,4 @@
-"""Constrained decoding: each row of the batch has a place of its own in its grammar."""
+"""Constrained decoding: each row of the batch has its own grammar state."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Gives sequences their next token, and answers those that it ends. Both paths share it."""
+"""Appends each sequence's next token, and finishes those that it ends. The fallback uses it too."""
 
 from collections.abc import Callable
 from typing import NamedTuple

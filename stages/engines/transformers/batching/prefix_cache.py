@@ -1,4 +1,4 @@
-"""Keeps the keys and values of recent prompts, for later rows that begin the same way."""
+"""The prefix cache: keys and values of recent prompts, for later rows that begin the same way."""
 
 from itertools import takewhile
 

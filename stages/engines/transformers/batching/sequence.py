@@ -26,7 +26,7 @@ class Sequence:
     stored: int = 0  # tokens whose keys and values are in the slot
     stored_tiles: int = 0  # of the prompt's, those that the slot had before its prefill
     first_position: tuple[int, ...] = ()  # of the first generated token, on each of the model's axes
-    ran_out_alone: bool = False  # of memory
+    ran_out_alone: bool = False  # it has run out of memory in a batch of one
 
     @property
     def prompt_length(self) -> int:

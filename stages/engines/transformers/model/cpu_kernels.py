@@ -1,4 +1,4 @@
-"""Faster float32 products on a CPU. Whether oneDNN beats torch's default, MKL, depends on the CPU and on the rows."""
+"""Faster float32 matmuls on a CPU. Whether oneDNN beats torch's default, MKL, depends on the CPU and on the rows."""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,4 +1,4 @@
-"""How the engine's memory is shared out."""
+"""Divides the engine's memory among the KV cache, the prefix cache and the feature cache."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,7 @@
 """Keeps control tokens in a row's text from acting as such.
 
-A tokenizer looks for its special tokens first, and normalises the rest afterwards. So a breaker put inside `<image>`
-hides it, from the processor too, and a normaliser that deletes the breaker leaves plain characters to be tokenized
+A tokenizer looks for its special tokens first, and normalises the rest afterwards. So a separator put inside `<image>`
+hides it, from the processor too, and a normaliser that deletes it leaves plain characters to be tokenized
 as they would be anywhere else.
 """
 
@@ -14,11 +14,11 @@ from stages.core.conversation import Text
 from stages.core.errors import RowError
 from stages.engines.transformers import internals
 
-_BREAKER = "\ufdd1\ufdef\ufdd2"  # noncharacters, which Unicode sets aside for a program's own use
+_SEPARATOR = "\ufdd1\ufdef\ufdd2"  # noncharacters, which Unicode sets aside for a program's own use
 
 
 def unescaped(prompt: str) -> str:
-    return prompt.replace(_BREAKER, "")
+    return prompt.replace(_SEPARATOR, "")
 
 
 def control_tokens(processor: Any) -> set[str]:
@@ -34,7 +34,7 @@ class ControlTokenEscaper:
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = len(tokens[0])
         self._check = cache(self._check_uncached)
-        internals.delete_before_tokenizing(self._tokenizer, _BREAKER)
+        internals.delete_before_tokenizing(self._tokenizer, _SEPARATOR)
 
     def __call__(self, part: Text) -> str:
         text = part.text
@@ -49,10 +49,10 @@ class ControlTokenEscaper:
         if end and from_row[end - 1] and hasattr(self._tokenizer, "backend_tokenizer"):
             starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)
         cuts = [0, *sorted(start + 1 for start in starts), len(text)]
-        return _BREAKER.join(text[start:stop] for start, stop in pairwise(cuts))
+        return _SEPARATOR.join(text[start:stop] for start, stop in pairwise(cuts))
 
     def _check_uncached(self, token: str) -> None:
-        ids = self._tokenizer.encode(token[0] + _BREAKER + token[1:], add_special_tokens=False)
+        ids = self._tokenizer.encode(token[0] + _SEPARATOR + token[1:], add_special_tokens=False)
         if self._tokenizer.convert_tokens_to_ids(token) in ids or not hasattr(self._tokenizer, "backend_tokenizer"):
             raise RowError(
                 "control_token",

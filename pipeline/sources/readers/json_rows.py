@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from pipeline.sources.options import InputOptions, ReadOptions
+from pipeline.sources.readers.text import NOT_UTF8, is_utf8, line_rows, opened, too_long
 from pipeline.sources.row import File, Row
-from pipeline.sources.text import NOT_UTF8, is_utf8, line_rows, opened, too_long
 from stages.core.errors import RowError
 
 _SPACE = re.compile(r"\s*")

@@ -7,8 +7,8 @@ from itertools import chain, islice, zip_longest
 from typing import Any, TextIO
 
 from pipeline.sources.options import InputOptions, ReadOptions
+from pipeline.sources.readers.text import NOT_UTF8, is_utf8, lines_of, opened, too_long
 from pipeline.sources.row import File, Row
-from pipeline.sources.text import NOT_UTF8, is_utf8, lines_of, opened, too_long
 from stages.core.errors import RowError
 
 _DELIMITERS = ",\t;|"
