@@ -128,16 +128,19 @@ def run_baseline(config: Any, requests: list[Request], size: int) -> Timing:
     """Rows are sorted by their prompts' length, so that little is padded. A batch runs until its longest reply ends."""
     model, requests = build_model(config), sorted(requests, key=lambda request: len(request.token_ids))
 
+    # cuDNN plans its attention anew for each shape, so it may serve only a vision tower whose images are all alike.
+    alike = len({tile.pixels.shape for request in requests for tile in request.tiles}) == 1
+    model.get_decoder().register_forward_pre_hook(lambda *_: torch.backends.cuda.enable_cudnn_sdp(False))
+
     def answer_all() -> None:
         for start in range(0, len(requests), size):
+            torch.backends.cuda.enable_cudnn_sdp(alike)
             batch = requests[start : start + size]
             longest = max(request.options.max_new_tokens for request in batch)
             with torch.inference_mode():
                 inputs = padded_inputs(batch, model, pad_token=0)
                 model.generate(**inputs, max_new_tokens=longest, do_sample=False, use_cache=True).cpu()
 
-    # cuDNN plans its attention anew for each length, which a growing cache changes at every step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         return timed(answer_all)
     except torch.OutOfMemoryError:
