@@ -1,4 +1,4 @@
-"""Whole runs on a real Ray, with an engine that echoes."""
+"""Whole runs, with an engine that echoes."""
 
 import asyncio
 import base64
@@ -14,13 +14,12 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.execution.ray import graph, sink
 from pipeline.errors import RunFailedError
+from pipeline.execution import commits
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture, turn
 from tests.support.echo import Echo, EchoJob, manifest, run_echo, stored, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 PNG = encoded(picture(0, (30, 20)))
 BARE = {"type": "image"}
 
@@ -97,7 +96,7 @@ def test_a_second_run_does_only_what_is_missing(tmp_path, monkeypatch):
     assert run_echo(tmp_path, path).failed == 0
     assert (len(stored(out)), stored(out, "errors")) == (41, {})
 
-    monkeypatch.setattr(graph, "build", lambda *_, **__: pytest.fail("there is nothing to do"))
+    monkeypatch.setattr("pipeline.run.execute", lambda *_, **__: pytest.fail("there is nothing to do"))
     assert run_echo(tmp_path, path).skipped == 41
 
 
@@ -133,7 +132,7 @@ class WaitsForACommit(EchoJob):
             async def __call__(engine, record):
                 deadline = time.monotonic() + 60
                 while record.id == "8" and time.monotonic() < deadline:
-                    if list(Path(self.config.output.path).glob("data/part-*")):
+                    if list(Path(self.reading.input.path).parent.glob("out/data/part-*")):
                         raise ZeroDivisionError("a bug, after a commit")
                     await asyncio.sleep(0.1)
                 await super().__call__(record)
@@ -142,8 +141,8 @@ class WaitsForACommit(EchoJob):
 
 
 def test_parts_are_committed_while_the_job_runs_and_outlive_a_bug(tmp_path, monkeypatch):
-    assert sink.COMMIT_SECONDS < 30
-    monkeypatch.setattr(sink, "COMMIT_SECONDS", 0.5)
+    assert commits.COMMIT_SECONDS < 30
+    monkeypatch.setattr(commits, "COMMIT_SECONDS", 0.5)
     path = questions(tmp_path, 9)
     with pytest.raises(RunFailedError, match="a bug, after a commit"):
         run_echo(tmp_path, path, job_type=WaitsForACommit)

@@ -1,12 +1,15 @@
-"""A job whose engine repeats the prompt: for tests of the pipeline that need real Ray, and no model."""
+"""A job whose engine repeats the prompt: for tests of the pipeline that need no model."""
 
 import json
+import os
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from pipeline.execution.job import DropPixels, Job
 from pipeline.run import run_as
+from pipeline.store.manifest import history
+from pipeline.store.output import Output
 from stages.core.record import Reply
 from stages.media.decode import Decode
 from tests.support.harness import make_config
@@ -32,7 +35,8 @@ class EchoJob(Job):
         return 0
 
 
-def echo_config(folder, path, **sections):
+def echo_config(folder, path, executor="local", **sections):
+    sections["resources"] = {"executor": executor} | sections.get("resources", {})
     model = Path(folder, "model")
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text("{}")
@@ -40,7 +44,15 @@ def echo_config(folder, path, **sections):
 
 
 def run_echo(folder, path, overwrite=False, job_type=EchoJob, **sections):
-    return run_as(job_type, echo_config(folder, path, **sections), overwrite)
+    """Checks that the rows ran on the executor that was asked for."""
+    config = echo_config(folder, path, **sections)
+    output = Output(config.output.path)
+    earlier = {record.run_id for record in history(output)}
+    try:
+        return run_as(job_type, config, overwrite)
+    finally:
+        used = {record.executor for record in history(output) if record.run_id not in earlier}
+        assert config.resources.executor == "auto" or used <= {config.resources.executor, None}
 
 
 def write_jsonl(path, rows):
@@ -58,3 +70,9 @@ def stored(output, folder="data"):
 
 def manifest(output):
     return json.loads(Path(output, "run.json").read_text())
+
+
+def executors(output):
+    """That of each run, from the first."""
+    records = [json.loads(path.read_text()) for path in sorted(Path(output).glob("runs/*.json"), key=os.path.getmtime)]
+    return [record["executor"] for record in records]

@@ -1,4 +1,4 @@
-"""A job slow enough to be shot at, and whose right replies are known. `python -m tests.support.faults` is its command."""
+"""A job slow enough to be shot at, whose right replies are known. `python -m tests.support.faults` runs it."""
 
 import asyncio
 import os
@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.commands import app
-from pipeline.execution.ray import sink
+from pipeline.commands import run as run_command
+from pipeline.execution import commits
 from pipeline.run import run_as
 from tests.support.chats import encoded, picture
-from tests.support.echo import Echo, EchoJob, stored, write_jsonl
+from tests.support.echo import Echo, EchoJob, manifest, stored, write_jsonl
 from tests.support.paths import ROOT
 from tests.support.processes import Watched
 
@@ -28,7 +29,7 @@ def maybe_die(stage, record, folder):
 class SlowJob(EchoJob):
     @property
     def folder(self):
-        return Path(self.config.input.path).parent
+        return Path(self.reading.input.path).parent
 
     def fetch(self, meter):
         fetch = super().fetch(meter)
@@ -84,7 +85,7 @@ class Drill:
             f"model.name={self.folder}/model",
             f"output.path={self.output}",
         ]
-        command = [sys.executable, "-m", "tests.support.faults", "run", *paths, *settings]
+        command = [sys.executable, "-m", "tests.support.faults", "run", *paths, "resources.executor=ray", *settings]
         return Watched(command, env=self.environment, cwd=ROOT)
 
     def finish(self, *settings):
@@ -105,11 +106,12 @@ class Drill:
     def check(self, output=None):
         assert {key: row["response"] for key, row in stored(output or self.output).items()} == self.replies
         assert stored(output or self.output, "errors").keys() == self.failures
+        assert manifest(output or self.output)["executor"] == "ray"
 
 
 if __name__ == "__main__":
     from tests.support.faults import SlowJob as ImportableJob
 
-    sink.COMMIT_SECONDS = 0.5
-    app.run_job = partial(run_as, ImportableJob)
+    commits.COMMIT_SECONDS = 0.5
+    run_command.run_job = partial(run_as, ImportableJob)
     app.main()

@@ -1,16 +1,15 @@
 """A job's real stages, run in this process."""
 
-from pipeline.config.parts import make_job
 import asyncio
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from pipeline import Config
+from pipeline.config.parts import make_job
 from pipeline.execution.block import Block
-from pipeline.execution.job import Job
-from stages.core.apply import apply, apply_concurrently
 from pipeline.planning.resources import Node, plan_resources
 from stages.chat.compose import Compose
+from stages.core.apply import apply, apply_concurrently
 from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Record

@@ -1,19 +1,27 @@
 """An input's rows, as the read stage gives them."""
 
+from pipeline.config.parts import read_options
 from pipeline.planning.survey import survey_input
 from pipeline.planning.work import read_records
+from pipeline.store.output import Output
 from tests.support.harness import make_config
+
+
+def survey(config, ledger=None):
+    return survey_input(read_options(config), config.fetch, Output(config.output.path), ledger)
+
+
+def records_of(config):
+    return [record for work in survey(config).work for record in read_records(work, read_options(config))]
 
 
 def read(path, **sections):
     """The records, by id."""
-    config = make_config(path=path, **sections)
-    work = survey_input(config).work
-    return {record.id: record for part in work for record in read_records(part, config)}
+    return {record.id: record for record in records_of(make_config(path=path, **sections))}
 
 
 def notices(path, **sections):
-    return " ".join(survey_input(make_config(path=path, **sections)).notices)
+    return " ".join(survey(make_config(path=path, **sections)).notices)
 
 
 def gist(records):

@@ -1,24 +1,22 @@
-"""Real runs with no Ray: only the graph is replaced, by a loop over the same stages and the same commits."""
+"""Runs on the local executor whose writes come in a fixed order, so that a test can step in between any two."""
 
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow.parquet as pq
 
-from pipeline.execution.block import Block
-from pipeline.execution.ray import sink
-from stages.core.apply import apply
-from pipeline.run import _Run, run_as
+from pipeline.execution import commits, execute, local
+from pipeline.execution.commits import write_part
+from pipeline.planning.resources import plan_local
+from pipeline.run import run_as
 from pipeline.store.output import LOCKS, Output
 from pipeline.store.snapshot import consistently
 from stages.core.errors import RowError
-from stages.core.meter import Meter
-from stages.core.record import Reply
-from tests.support.echo import EchoJob, echo_config
-from tests.support.harness import fetched
+from tests.support.echo import Echo, EchoJob, echo_config
 
 _serial = count()
 
@@ -32,26 +30,45 @@ def run_local(
 ):
     """No two replies are equal, and each goes to `generated`. Rows with `failing` ids meet a server that is down."""
 
-    def process(self, progress, signals):
-        stages, parts = self._job.cpu_stages(Meter()), count(1)
-        for table in (block.to_arrow() for work in self._survey.work for block in self._job.read(work, 2)):
-            records = fetched(Block.from_arrow(table).records, self._job.fetch(Meter()))
-            for record in records:
-                apply(stages, record, Meter())
-                if not record.failure and record.id in failing:
-                    record.fail("generate", RowError("http_503", "the server is down", retryable=True))
-                if not record.failure:
-                    sizes = "".join(f" {picture.width}x{picture.height}" for picture in record.images)
-                    record.reply = Reply(f"{record.messages[-1].text}{sizes} #{next(_serial)}", "stop", [1], [2])
-                    (generated if generated is not None else []).append(record.reply.text)
-            self.transaction.begin()
-            table, name = Block(records).to_arrow(), f"part-{self._manifest.run_id}-{next(parts):05}"
-            sink.write_part(self._output, self._config.output, name, table)
-            self._tally.add(sink.tally_block(table))
-            (after_commit or settle)(self.transaction._replacer)
+    class Numbered(Echo):
+        async def __call__(self, record):
+            if record.id in failing:
+                raise RowError("http_503", "the server is down", retryable=True)
+            await super().__call__(record)
+            record.reply = replace(record.reply, text=f"{record.reply.text} #{next(_serial)}")
+            (generated if generated is not None else []).append(record.reply.text)
 
-    with patch.object(_Run, "_process", process):
-        return run_as(job_type, echo_config(folder, path, **sections), overwrite)
+    class NumberedJob(job_type):
+        def engine(self, plan, meter):
+            return Numbered()
+
+        def count_gpus(self, meter):
+            return 0
+
+    def in_step(execution):
+        transaction = execution.run.transaction
+        transaction.poll = lambda commits: None  # `after_commit` takes the place of its background passes
+
+        def commit(*part):
+            seconds = write_part(*part)
+            (after_commit or settle)(transaction._replacer)
+            return seconds
+
+        execution.run.log.unlink()
+        with patch.multiple(local, write_part=commit, plan_local=_one_row_at_a_time):
+            return local.run_locally(execution)
+
+    with (
+        patch.dict(execute._EXECUTORS, {"local": in_step}, clear=True),
+        patch.object(execute, "_crash_in", lambda *_: None),  # or the run after a kill would go to Ray
+        patch.object(commits, "_PART_ROWS", 2),
+    ):
+        return run_as(NumberedJob, echo_config(folder, path, **sections), overwrite)
+
+
+def _one_row_at_a_time(*given):
+    plan = plan_local(*given)
+    return replace(plan, engine=replace(plan.engine, calls=1))
 
 
 def settle(replacer):

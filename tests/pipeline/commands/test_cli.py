@@ -43,7 +43,7 @@ def test_ctrl_c_keeps_the_finished_rows_and_the_embedded_ray_keeps_to_itself(tmp
     rows = [{"question": f"q{n}"} for n in range(16)] + [{"question": "q", "image": f"{server.url}/slow.png"}]
     write_jsonl(tmp_path / "rows.jsonl", rows)
     arguments = ["run", "input.path=rows.jsonl", f"model.name={checkpoint('gemma3')}", "output.path=out"]
-    arguments += ["generation.max_new_tokens=4"]
+    arguments += ["generation.max_new_tokens=4", "resources.executor=ray"]
     with Watched([PANSCAN, *arguments], cwd=tmp_path, env=os.environ | {"HOME": str(home)}) as run:
         run.until(lambda: "16/17 rows" in run.stderr)
         os.killpg(run.process.pid, signal.SIGINT)  # as a terminal does

@@ -12,8 +12,6 @@ import pytest
 from pipeline.config.loading import load_config
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.score import score
-from pipeline.planning.survey import survey_input
-from pipeline.planning.work import read_records
 from pipeline.report.page import report
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
@@ -22,6 +20,7 @@ from tests.support.chats import PHOTOS, encoded, image, picture, turn
 from tests.support.echo import run_echo, stored, write_jsonl
 from tests.support.families import SMOLVLM
 from tests.support.harness import Harness
+from tests.support.inputs import records_of
 from tests.support.outputs import write_output
 from tests.support.processes import panscan
 
@@ -106,7 +105,6 @@ def test_compare_pairs_rows_by_id_and_says_what_differs(tmp_path):
     assert "exact_match: A 0.250, B 0.250, B - A +0.000 (+0.000 to +0.000)" in panscan("compare", a, a).stdout
 
 
-@pytest.mark.usefixtures("ray_cluster")
 def test_a_run_with_metrics_scores_itself_and_leaves_no_stale_scores(tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": q, "answer": "yes"} for q in ("yes", "no", "yes")])
     evaluation = {"reference": "answer", "metrics": "exact_match"}
@@ -207,7 +205,7 @@ def test_the_boards_are_the_same_each_time_and_fit_their_config(tmp_path):
         )
     assert (tmp_path / "a/board-01.png").read_bytes() == (tmp_path / "b/board-01.png").read_bytes()
     config = load_config([str(ROOT / "configs/evaluation.yaml"), f"input.path={tmp_path}/a"])
-    records = list(read_records(survey_input(config).work[0], config))
+    records = records_of(config)
     assert [(record.id, len(record.images), record.failure) for record in records] == [
         (f"board-0{n}", 1, None) for n in "01"
     ]

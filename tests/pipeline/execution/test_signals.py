@@ -1,4 +1,4 @@
-"""SIGTERM to a job on its embedded Ray. `python -m tests.pipeline.execution.test_signals` is the command, with a slow store."""
+"""SIGTERM to a job on its embedded Ray. Run as a module, this file is the command, with a slow store."""
 
 import signal
 import sys
@@ -6,6 +6,8 @@ import time
 from functools import partial
 
 from pipeline.commands import app
+from pipeline.commands import run as run_command
+from pipeline.execution import commits
 from pipeline.execution.ray import sink
 from pipeline.run import run_as
 from tests.support.echo import EchoJob, manifest, stored, write_jsonl
@@ -19,6 +21,7 @@ def test_sigterm_commits_the_finished_rows_however_slowly_and_often_it_comes(tmp
     (tmp_path / "config.json").write_text("{}")
     settings = [f"input.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", f"model.name={tmp_path}"]
     settings += [f"output.path={(out := tmp_path / 'out')}", "resources.block_rows=4", "fetch.timeout=300"]
+    settings += ["resources.executor=ray"]
     with Watched([sys.executable, "-m", __name__, "run", *settings], cwd=ROOT) as run:
         run.until(lambda: "16/17 rows" in run.stderr)
         assert stored(out) == {}
@@ -32,6 +35,6 @@ if __name__ == "__main__":
 
     flush = sink.Sink.flush
     sink.Sink.flush = lambda *given: time.sleep(3.5) or flush(*given)  # Ray's own handler would abort after 3 s
-    sink.COMMIT_SECONDS, progress._LINE_SECONDS = 600, 0.2
-    app.run_job = partial(run_as, EchoJob)
+    commits.COMMIT_SECONDS, progress._LINE_SECONDS = 600, 0.2
+    run_command.run_job = partial(run_as, EchoJob)
     app.main()

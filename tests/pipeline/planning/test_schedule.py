@@ -11,22 +11,21 @@ import huggingface_hub
 import pytest
 import ray.data
 
+from pipeline.config.parts import make_job
+from pipeline.errors import RunFailedError
 from pipeline.execution.block import Block
 from pipeline.execution.ray import graph
 from pipeline.execution.ray.sink import Sink
 from pipeline.planning.ledger import Ledger
-from pipeline.planning.survey import survey_input
-from pipeline.errors import RunFailedError
 from pipeline.store import lock
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, image, picture, turn
 from tests.support.echo import EchoJob, manifest, run_echo, stored, write_jsonl
 from tests.support.harness import make_config
+from tests.support.inputs import survey
 from tests.support.outputs import write_output
 from tests.support.servers import status
-
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
 def draw(path, width):
@@ -76,7 +75,7 @@ def test_only_new_and_changed_rows_are_done_and_they_replace_their_old_results(t
 
 def todo(path, out, retry_all=True):
     config = make_config(path=path, output=out, prompt={"user": "Hi"})
-    return survey_input(config, Ledger(Output(str(out)), fresh=False, retry_all=retry_all)).todo
+    return survey(config, Ledger(Output(str(out)), fresh=False, retry_all=retry_all)).todo
 
 
 def test_an_image_folder_may_be_copied_and_its_untouched_files_are_not_read(tmp_path, monkeypatch):
@@ -99,7 +98,6 @@ def test_a_repeated_id_is_caught_among_finished_rows_too(tmp_path):
         todo(write_jsonl(path, [*rows, rows[1]]), tmp_path / "out")
 
 
-@pytest.mark.slow
 def test_a_key_limits_retries_to_failures_that_may_pass_and_rows_that_changed(tmp_path, server):
     server.routes |= {"/busy": status(503), "/gone": status(404)}
     images = {"busy": f"{server.url}/busy", "gone": f"{server.url}/gone", "late": "late.bmp"}
@@ -112,7 +110,7 @@ def test_a_key_limits_retries_to_failures_that_may_pass_and_rows_that_changed(tm
     assert list(stored(tmp_path / "out", "errors")) == ["gone"]
 
 
-def test_a_job_stops_early_when_a_server_is_down(tmp_path, server):
+def test_a_job_stops_early_when_a_server_is_down(ray_cluster, tmp_path, server):
     def down(handler):
         time.sleep(0.02)
         handler.reply(503)
@@ -120,14 +118,14 @@ def test_a_job_stops_early_when_a_server_is_down(tmp_path, server):
     server.routes |= {f"/{n}": down for n in range(5000)}
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": f"{server.url}/{n}"} for n in range(5000)])
     with pytest.raises(RunFailedError, match=r"last 200 rows failed in fetch: http_503"):
-        run_echo(tmp_path, path, fetch={"retries": 0})
+        run_echo(tmp_path, path, executor="ray", fetch={"retries": 0})
     assert len(server.requests) < 2000
     assert not [thread for thread in threading.enumerate() if "StreamingExecutor" in thread.name]
 
 
 class NotesItsCommit(EchoJob):
     def engine(self, plan, meter):
-        meter.notice(f"loaded {self.checkpoint.commit}")
+        meter.notice(f"loaded {self.engine_settings.checkpoint.commit}")
         return super().engine(plan, meter)
 
 
@@ -185,16 +183,16 @@ def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_o
 
 
 @pytest.mark.filterwarnings("ignore:The serialized size of your read function")
-def test_a_file_with_more_rows_than_fit_a_small_ray_task_is_read(tmp_path):
+def test_a_file_with_more_rows_than_fit_a_small_ray_task_is_read(ray_cluster, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", ({"id": n, "question": "q"} for n in range(70_000)))
     config = make_config(path=path, output=tmp_path / "out")
-    source = graph._Source(EchoJob(config, None), survey_input(config).work, 4)
+    source = graph._Source(make_job(config, None, EchoJob), survey(config).work, 4)
     with ray.data.DataContext.current(graph._context()):
         first = ray.data.read_datasource(source, override_num_blocks=1).take_batch(1, batch_format="pyarrow")
     assert [record.id for record in Block.from_arrow(first).records] == ["0", "1", "2", "3"]
 
 
-def test_the_driver_keeps_no_statistics_on_each_block(tmp_path, monkeypatch):
+def test_the_driver_keeps_no_statistics_on_each_block(ray_cluster, tmp_path, monkeypatch):
     def alive():
         gc.collect()
         return sum(type(item).__name__ == "BlockStats" for item in gc.get_objects())
@@ -202,5 +200,5 @@ def test_the_driver_keeps_no_statistics_on_each_block(tmp_path, monkeypatch):
     before, counts, flush = alive(), [], Sink.flush
     monkeypatch.setattr(Sink, "flush", lambda *given: counts.append(counts or alive()) or flush(*given))
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}"} for n in range(100)])
-    assert run_echo(tmp_path, path, resources={"block_rows": 1}).done == 100
+    assert run_echo(tmp_path, path, executor="ray", resources={"block_rows": 1}).done == 100
     assert counts[0] - before < 100  # Ray would have 400

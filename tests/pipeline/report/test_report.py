@@ -25,7 +25,7 @@ EVALUATION = EvaluationOptions(reference="answer", metrics="exact_match", group_
 class CroppingJob(EchoJob):
     def cpu_stages(self, meter):
         decode, shed = super().cpu_stages(meter)
-        return [decode, PanAndScan(self.config.pan_and_scan), shed]
+        return [decode, PanAndScan(self.engine_settings.pan_and_scan), shed]
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ import webdataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.core.apply import apply
 from pipeline.sources.openai_batch import unpack_request
 from pipeline.sources.row import File, Row
 from pipeline.store import schema
 from pipeline.store.output import OutputOptions
+from stages.core.apply import apply
 from stages.core.errors import UsageError
-from stages.core.record import Reply
 from stages.core.generation import GenerationOptions
+from stages.core.record import Reply
 from tests.support import oracle
 from tests.support.chats import encoded, picture, turn
 from tests.support.echo import write_jsonl

@@ -8,13 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.planning.survey import survey_input
-from pipeline.planning.work import read_blocks
+from pipeline.config.parts import make_job
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture
 from tests.support.echo import write_jsonl
 from tests.support.harness import make_config
-from tests.support.inputs import read
+from tests.support.inputs import read, survey
 
 PNG = encoded(picture(0))
 
@@ -99,8 +98,8 @@ def test_a_table_is_never_held_whole(tmp_path, kind):
     getattr(pd.DataFrame(rows), f"to_{kind.removesuffix('l')}")(path, **options)
     config = make_config(path=path)
     tracemalloc.start()
-    (work,) = survey_input(config).work
-    assert sum(len(block.records) for block in read_blocks(work, config, 8)) == 1000
+    (work,) = survey(config).work
+    assert sum(len(block.records) for block in make_job(config, None).read(work, 8)) == 1000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.loading import load_config
-from pipeline.sources import json_rows
+from pipeline.sources.readers import json_rows
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl
 from tests.support.inputs import gist, read

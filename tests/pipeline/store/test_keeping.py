@@ -1,4 +1,4 @@
-"""What a second run keeps, replaces and refuses. None of it needs Ray."""
+"""What a second run keeps, replaces and refuses."""
 
 import json
 import os

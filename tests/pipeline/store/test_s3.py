@@ -5,10 +5,10 @@ from itertools import count
 import pytest
 import s3fs
 
+from pipeline.errors import RunFailedError
 from pipeline.execution.ray import cluster
 from pipeline.export.destination import Destination
 from pipeline.export.formats import export
-from pipeline.errors import RunFailedError
 from pipeline.store.output import Output
 from tests.support.chats import encoded, picture
 from tests.support.echo import run_echo, stored

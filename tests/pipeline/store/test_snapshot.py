@@ -1,6 +1,5 @@
 """Readers beside a job that writes, on a local disk and on S3."""
 
-from pipeline.store import compaction
 import errno
 import io
 import json
@@ -21,7 +20,7 @@ from pipeline.execution.ray import cluster
 from pipeline.export.destination import Destination
 from pipeline.export.formats import export
 from pipeline.report.page import report
-from pipeline.store import rewriting, snapshot
+from pipeline.store import compaction, snapshot
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl

@@ -1,6 +1,5 @@
 """Whatever happens to an input and its runs, in any order, no result is lost and none is paid for twice."""
 
-from pipeline.store import compaction
 import json
 import shutil
 import tempfile
@@ -12,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from pipeline.store import compaction
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.snapshot import consistently
@@ -75,18 +75,18 @@ class Store(RuleBasedStateMachine):
     def run(self, failing, compact, eager):
         self.attempt(10**6, failing, compact, eager, overwrite=False)
 
-    @rule(step=st.integers(0, 20), **RUNS)
+    @rule(step=st.integers(0, 22), **RUNS)
     def kill_a_run(self, step, failing, compact, eager):
         self.attempt(step, failing, compact, eager, overwrite=False)
 
-    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 24), **RUNS)
+    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 26), **RUNS)
     def edit_and_kill_a_run(self, names, step, failing, compact, eager):
         for name in names & self.rows.keys():
             self.edit(name, "q" if self.rows[name]["question"] == "r" else "r", 0)
         self.attempt(step, failing, compact, eager, overwrite=False)
 
     @precondition(lambda self: self.committed)
-    @rule(step=st.integers(0, 30), **RUNS)
+    @rule(step=st.integers(0, 32), **RUNS)
     def overwrite(self, step, failing, compact, eager):
         self.attempt(step, failing, compact, eager, overwrite=True)
 

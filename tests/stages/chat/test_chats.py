@@ -8,6 +8,7 @@ import torch
 from pydantic import ValidationError
 
 from stages.core.errors import UsageError
+from stages.core.meter import Meter
 from stages.engines.transformers.model.loading import choose_dtype, load_model
 from tests.support import families, oracle
 from tests.support.chats import as_row, encoded, image, picture, turn
@@ -246,8 +247,8 @@ def test_pan_and_scan_on_a_model_that_tiles_says_what_both_cost(checkpoint, fami
 
 def test_auto_picks_a_dtype_that_the_device_runs_well(tmp_path, gemma, monkeypatch):
     type(model := oracle.model(gemma)).from_pretrained(gemma, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    checkpoint = Harness(gemma).job.checkpoint
-    assert load_model(type(checkpoint)(str(tmp_path)), "auto", model.device).dtype == torch.float32
+    checkpoint = Harness(gemma).job.engine_settings.checkpoint
+    assert load_model(type(checkpoint)(str(tmp_path)), "auto", model.device, 1, Meter()).dtype == torch.float32
     gpu = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert choose_dtype("auto", gpu, "gemma3") == torch.bfloat16

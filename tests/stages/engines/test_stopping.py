@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from stages.core.request import Request
 from stages.core.generation import GenerationOptions
+from stages.core.request import Request
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.batching import fallback
 from tests.support import oracle

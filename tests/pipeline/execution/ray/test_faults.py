@@ -56,7 +56,7 @@ def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(clu
         with drill.start() as run:
             run.until(lambda: drill.parts() > before)
             run.process.send_signal(signal.SIGKILL)
-    assert "Waiting" not in drill.finish()
+    assert "waiting" not in drill.finish().lower()
     drill.check()
     assert len(list(tmp_path.glob("out/runs/*.json"))) == 4
 
@@ -79,7 +79,7 @@ def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluste
         "resources.block_rows=8",
         "resources.max_batch=8",
     ) as run:
-        run.until(lambda: "Waiting for 0.5 free GPU(s)" in run.stderr)
+        run.until(lambda: "waiting for 0.5 free GPU(s)" in run.stderr)
         with drill.crawling():
             first = cluster.add_node(gpus=1)
             run.until(drill.parts)

@@ -104,9 +104,9 @@ def test_pixels_travel_as_uint8(checkpoint, family):
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 150))))
 def test_a_cache_never_holds_more_than_its_budget(puts):
-    cache = SizedCache(100)
+    cache = SizedCache(100, lambda size: size)
     for key, size in puts:
-        cache.put(key, size, size)
+        cache.put(key, size)
         assert sum(cache.get(other) or 0 for other in range(10)) <= 100
 
 

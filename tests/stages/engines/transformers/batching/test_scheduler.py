@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.request import Request
 from stages.core.generation import GenerationOptions
+from stages.core.request import Request
 from stages.engines.transformers.batching.scheduler import Scheduler
 from stages.engines.transformers.batching.sequence import Sequence
 
