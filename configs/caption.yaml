@@ -6,7 +6,7 @@ prompt:
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   processor:
-    do_image_splitting: false  # one tile for each photo, where the model's default is up to 17
+    do_image_splitting: false  # one tile per photo; the model's default is up to 17
 generation:
   max_new_tokens: 64
 output:

@@ -1,4 +1,4 @@
-# Rows that bring their own chats. Long images are also shown as crops.
+# Each row holds its own chat. With pan and scan, wide or tall images are also shown as crops.
 input:
   path: examples/chats.jsonl
 model:

@@ -1,4 +1,4 @@
-# MMMU's validation split, in the columns that lmms-eval reads. Its open questions count in exact_match alone.
+# MMMU's validation split, in the columns that lmms-eval reads. Only exact_match scores its open questions.
 input:
   path: data/mmmu/**/validation-*.parquet
 prompt:

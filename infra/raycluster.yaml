@@ -1,4 +1,4 @@
-# A head that runs only drivers, a CPU group, and a GPU group that grows from nothing.
+# A head that runs only drivers, a CPU group, and a GPU group that scales up from zero.
 # Push the image and put its name here. The secret holds HF_TOKEN and the AWS_* variables:
 #   kubectl create secret generic panscan-credentials --from-env-file=credentials.env
 apiVersion: ray.io/v1

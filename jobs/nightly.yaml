@@ -1,5 +1,5 @@
-# Every night, the new and changed rows. `panscan submit` lasts as long as the job, so Forbid keeps runs apart.
-# Should its pod die while the job goes on, the output's lock still refuses the next one.
+# Processes the new and changed rows every night. `panscan submit` waits for its job, so Forbid prevents overlap.
+# If the pod dies while the job continues, the output's lock still refuses the next run.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -27,7 +27,7 @@ spec:
       backoffLimit: 2
       podFailurePolicy:
         rules:
-          - action: FailJob  # a config or an input that cannot be used is not tried again
+          - action: FailJob  # status 2, such as a bad config or input, is not retried
             onExitCodes: {operator: In, values: [2]}
       template:
         spec:
