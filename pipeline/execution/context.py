@@ -39,7 +39,7 @@ class Execution:
         """Says what is about to run, and takes the folder at once if it has no rows to lose."""
         run, pool = self.run, plan.engine
         size = f"{pool.actors} to {pool.most}" if pool.most > pool.actors else pool.actors
-        gpus = "the GPU" if run.manifest.executor == "local" else f"{size} GPU actor(s)"
+        gpus = "the GPU" if plan.local else f"{size} GPU actor(s)"
         place = gpus if plan.gpus_per_engine else run.manifest.config["model"]["base_url"] or "the CPU"
         earlier = f" ({run.plan.skipped:,} done before)" if run.plan.skipped else ""
         self.progress.say(

@@ -35,7 +35,7 @@ def choose_executor(execution: Execution) -> tuple[str, str]:
     """Its name, and the reason."""
     resources, engine = execution.options.resources, execution.job.engine_settings.model.engine
     if resources.executor != "ray" and (crash := _crash_in(execution.run.output, execution.run.manifest.run_id)):
-        return "ray", f"{crash}, and only Ray can fail the one row that crashes a process"
+        return "ray", f"{crash}, and only Ray can isolate a row that crashes its process"
     if resources.executor != "auto":
         return resources.executor, "resources.executor says so"
     if os.environ.get("RAY_ADDRESS"):

@@ -23,12 +23,13 @@ def find_bottleneck(readings: Readings, plan: ResourcePlan) -> Bottleneck | None
         return None
     span = seconds["generate"] + seconds["engine_idle"]
     busy = seconds["generate"] / span
+    more_cpus = ("use resources.executor=ray and " if plan.local else "") + "raise resources.cpu_actors"
     if busy >= _BUSY:
-        stage, advice = "generate", "add GPUs, or nodes; resources.engine_actors follows them"
+        stage, advice = "generate", "the model sets the pace, so add GPUs or nodes; on Ray each gets an engine"
         if counts["requests_queued"] > counts["requests"] / 2:
             advice = "if the server has room, raise resources.concurrency or resources.requests_per_minute"
         elif counts["requests"]:
-            advice = "the server could be sent more at once: on a long run, raise resources.cpu_actors"
+            advice = f"the server could be sent more at once: on a long run, {more_cpus}"
         elif counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
             advice = "rows waited for the KV cache: raise resources.kv_cache_gb, or lower generation.max_new_tokens"
         elif counts["steps_at_max_batch"] > counts["decode_steps"] / 2 and seconds["generate.decode"] > span / 2:
@@ -38,8 +39,12 @@ def find_bottleneck(readings: Readings, plan: ResourcePlan) -> Bottleneck | None
         cpu = sum(seconds[name] for name in _CPU_STAGES) / plan.cpu.most
         fetch, read = seconds["fetch"] / plan.fetch.actors, seconds["read"] / plan.readers
         _, stage, advice = max(
-            (cpu, "preprocess", "raise resources.cpu_actors, with a core for each"),
-            (_BUSY * fetch, "fetch", "raise fetch.per_host, fetch.concurrency or resources.fetch_actors"),
-            (read, "read", "give input.path more, smaller files, which are read side by side"),
+            (cpu, "preprocess", f"{more_cpus}, with a core for each"),
+            (
+                _BUSY * fetch,
+                "fetch",
+                "raise fetch.per_host or fetch.concurrency" + ("" if plan.local else ", or resources.fetch_actors"),
+            ),
+            (read, "read", "give input.path more, smaller files, which Ray reads in parallel"),
         )
     return Bottleneck(round(span / plan.engine.most, 3), round(busy, 3), stage, advice)

@@ -49,9 +49,9 @@ def _say_counts(result: RunResult, tally: Tally) -> None:
     for cause, count in tally.causes.most_common():
         say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
     if cut := tally.readings.counts.get("ended_by_length"):
-        say(f"{cut:,} of the replies were cut at generation.max_new_tokens, or at the end of the model's context.")
+        say(f"The replies of {cut:,} row(s) were cut at generation.max_new_tokens, or the end of the model's context.")
     if loops := tally.readings.counts.get("ended_by_repetition"):
-        say(f"{loops:,} of the replies fell into a loop, and were ended early.")
+        say(f"The replies of {loops:,} row(s) fell into a loop, and were ended early.")
     if again := tally.readings.counts.get("second_tries"):
         say(f"{again:,} row(s) had a second try.")
 

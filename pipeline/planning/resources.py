@@ -69,6 +69,7 @@ class ResourcePlan:
     engine_threads: int
     block_rows: int
     engines_waiting: int  # for GPUs that the cluster does not have yet
+    local: bool = False  # all in one process, so no pool can be resized
 
 
 def gpus_per_engine(options: ResourceOptions, nodes: list[Node]) -> float:
@@ -137,6 +138,7 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
         engine_threads=options.engine_threads or (2 if share else int(node.cpus)),
         block_rows=1,
         engines_waiting=0,
+        local=True,
     )
 
 
