@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from pipeline.store import schema
@@ -56,5 +57,6 @@ def write_part(output: Output, options: OutputOptions, name: str, records: list[
         if failures := [schema.error_row(record) for record in records if record.failure]:
             output.write_part("errors", name, failures, schema.ERRORS)
 
-    asyncio.run(with_retries(write, retries=4, backoff=0.5, max_wait=5))
+    with ThreadPoolExecutor(1, "write") as thread:  # the caller's may be in an event loop, as a notebook's is
+        thread.submit(asyncio.run, with_retries(write, retries=4, backoff=0.5, max_wait=5)).result()
     return time.perf_counter() - start
