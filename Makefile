@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests on Ray spend much of their time waiting, so two cores take three workers. Huge pages make imports faster.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest
+IN_PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
-.PHONY: install demo test test-all test-oldest lint
+.PHONY: install demo test test-models test-all test-oldest gpu-check lint
 
 install: .venv/installed
 
@@ -16,15 +19,25 @@ demo: install
 	@$(BIN)/panscan show out/captions
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) $(IN_PARALLEL) 3 -m "not slow and not real_weights" $(ARGS)
+
+# The tests that run SmolVLM's and Granite Docling's own weights.
+test-models: install
+	$(PYTEST) $(IN_PARALLEL) 2 -m "real_weights and not slow" $(ARGS)
 
 test-all: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)
 
 # The tests that touch transformers, on the oldest release that pyproject.toml accepts.
 test-oldest: install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest transformers==5.19.0
-	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/stages/engines/transformers/test_conformance.py tests/stages/chat/test_chats.py $(ARGS)
+	PYTHONPATH=.venv/oldest $(PYTEST) $(IN_PARALLEL) 2 $(ARGS) tests/stages/chat/test_chats.py \
+		$(addprefix tests/stages/engines/transformers/,test_conformance.py test_internals.py model/test_loading.py)
+
+# On a machine with a GPU. It downloads no model.
+gpu-check: install
+	$(BIN)/python -m pytest -p tests.support.gpu -m "not hub and not real_weights" tests/stages/engines/transformers
+	$(BIN)/python -m benchmarks.engine --rounds 1
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from contextlib import chdir
 from functools import cache
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 from pipeline.execution.ray import cluster
 from tests.support import servers
+
+pytest_plugins = ["tests.support.scheduling"]
 
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
 # Test files run side by side, where niced workers would starve, and spinning threads would hold each other up.
@@ -28,8 +31,32 @@ def server():
         yield started
 
 
-@pytest.fixture(scope="module")
-def ray_cluster():
-    """One embedded cluster for a module's runs."""
-    with cluster.connected():
-        yield
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server, with a bucket named `bucket`."""
+    import s3fs
+
+    from tests.support.stores import s3_server
+
+    with s3_server() as started, cluster._environment(started.environment):
+        s3fs.S3FileSystem.clear_instance_cache()
+        started.files = s3fs.S3FileSystem(use_listings_cache=False)
+        started.files.mkdir("bucket")
+        yield started
+
+
+@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
+def executor(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def ray_folder(request, group_stack, tmp_path_factory):
+    """Tests that are marked `ray` share one embedded cluster. Gives the folder that it was started in."""
+    if not request.node.get_closest_marker("ray"):
+        return None
+    request.getfixturevalue("s3")  # the workers inherit its address
+    (folder := tmp_path_factory.getbasetemp() / "ray").mkdir(exist_ok=True)
+    with chdir(folder):
+        group_stack.enter_context(cluster.connected())
+    return folder

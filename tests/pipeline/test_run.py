@@ -1,31 +1,24 @@
 """Whole runs, with an engine that echoes."""
 
-import asyncio
 import base64
 import hashlib
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import datasets
 import duckdb
 import pandas as pd
-import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import RunFailedError
-from pipeline.execution import commits
+from pipeline.execution import execute
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture, turn
-from tests.support.echo import Echo, EchoJob, manifest, run_echo, stored, write_jsonl
+from tests.support.echo import manifest, questions, run_echo, stored, write_jsonl
 
 PNG = encoded(picture(0, (30, 20)))
 BARE = {"type": "image"}
-
-
-def questions(folder, count):
-    return write_jsonl(folder / "rows.jsonl", [{"id": n, "question": f"q{n}"} for n in range(count)])
 
 
 def test_every_row_ends_as_one_result_or_one_error_and_the_output_opens_anywhere(tmp_path, server):
@@ -96,25 +89,8 @@ def test_a_second_run_does_only_what_is_missing(tmp_path, monkeypatch):
     assert run_echo(tmp_path, path).failed == 0
     assert (len(stored(out)), stored(out, "errors")) == (41, {})
 
-    monkeypatch.setattr("pipeline.run.execute", lambda *_, **__: pytest.fail("there is nothing to do"))
+    monkeypatch.setitem(execute._EXECUTORS, "local", lambda *_, **__: pytest.fail("there is nothing to do"))
     assert run_echo(tmp_path, path).skipped == 41
-
-
-class NoModel(EchoJob):
-    def engine(self, plan, meter):
-        raise UsageError("no such weights")
-
-
-def test_other_settings_are_refused_unless_overwriting_and_a_bad_model_destroys_nothing(tmp_path):
-    path, out = questions(tmp_path, 2), tmp_path / "out"
-    run_echo(tmp_path, path)
-    with pytest.raises(UsageError, match=r"generation.seed was 0 and is now 1.*--overwrite"):
-        run_echo(tmp_path, path, generation={"seed": 1})
-    with pytest.raises(UsageError, match=r"^no such weights$"):
-        run_echo(tmp_path, path, overwrite=True, job_type=NoModel)
-    assert stored(out)["1"]["response"] == "q1"
-    run_echo(tmp_path, path, overwrite=True, prompt={"user": "new {{ question }}"})
-    assert [row["response"] for row in stored(out).values()] == ["new q0", "new q1"]
 
 
 def test_a_folder_with_someone_elses_parquet_is_left_alone(tmp_path):
@@ -122,32 +98,6 @@ def test_a_folder_with_someone_elses_parquet_is_left_alone(tmp_path):
     pd.DataFrame({"id": ["theirs"]}).to_parquet(tmp_path / "out/data/train.parquet")
     with pytest.raises(UsageError, match="not panscan's"):
         run_echo(tmp_path, questions(tmp_path, 1), overwrite=True)
-
-
-class WaitsForACommit(EchoJob):
-    """Its last row fails the job, but only once the earlier ones can be read."""
-
-    def engine(self, plan, meter):
-        class Engine(Echo):
-            async def __call__(engine, record):
-                deadline = time.monotonic() + 60
-                while record.id == "8" and time.monotonic() < deadline:
-                    if list(Path(self.reading.input.path).parent.glob("out/data/part-*")):
-                        raise ZeroDivisionError("a bug, after a commit")
-                    await asyncio.sleep(0.1)
-                await super().__call__(record)
-
-        return Engine()
-
-
-def test_parts_are_committed_while_the_job_runs_and_outlive_a_bug(tmp_path, monkeypatch):
-    assert commits.COMMIT_SECONDS < 30
-    monkeypatch.setattr(commits, "COMMIT_SECONDS", 0.5)
-    path = questions(tmp_path, 9)
-    with pytest.raises(RunFailedError, match="a bug, after a commit"):
-        run_echo(tmp_path, path, job_type=WaitsForACommit)
-    assert pq.read_table(tmp_path / "out/data").num_rows == 8
-    assert manifest(tmp_path / "out")["status"] == "failed"
 
 
 def test_the_audit_catches_a_doubled_row(tmp_path):

@@ -48,7 +48,7 @@ class Cluster:
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         port, web = free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{web}"
-        self.environment = os.environ | cluster._QUIET | cluster._LOOPBACK | (environment or {})
+        self.environment = os.environ | cluster._QUIET | cluster._LOOPBACK | cluster._FRUGAL | (environment or {})
         self.environment |= {
             "HOME": str(self._home),
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),

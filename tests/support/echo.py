@@ -52,7 +52,7 @@ def run_echo(folder, path, overwrite=False, job_type=EchoJob, **sections):
         return run_as(job_type, config, overwrite)
     finally:
         used = {record.executor for record in history(output) if record.run_id not in earlier}
-        assert config.resources.executor == "auto" or used <= {config.resources.executor, None}
+        assert used <= {config.resources.executor, None}
 
 
 def write_jsonl(path, rows):
@@ -76,3 +76,7 @@ def executors(output):
     """That of each run, from the first."""
     records = [json.loads(path.read_text()) for path in sorted(Path(output).glob("runs/*.json"), key=os.path.getmtime)]
     return [record["executor"] for record in records]
+
+
+def questions(folder, count):
+    return write_jsonl(folder / "rows.jsonl", [{"id": n, "question": f"q{n}"} for n in range(count)])

@@ -79,17 +79,25 @@ class Drill:
         self.replies = {str(n): f"{q} {n % 50 + 1}x9" for n, q in questions.items() if n % 50 and "kill" not in q}
         self.failures = {str(n) for n in questions} - self.replies.keys()
 
-    def start(self, *settings):
+    def start(self, *settings, executor="ray"):
         paths = [
             f"input.path={self.folder}/rows.jsonl",
             f"model.name={self.folder}/model",
             f"output.path={self.output}",
         ]
-        command = [sys.executable, "-m", "tests.support.faults", "run", *paths, "resources.executor=ray", *settings]
+        command = [
+            sys.executable,
+            "-m",
+            "tests.support.faults",
+            "run",
+            *paths,
+            f"resources.executor={executor}",
+            *settings,
+        ]
         return Watched(command, env=self.environment, cwd=ROOT)
 
-    def finish(self, *settings):
-        with self.start(*settings) as run:
+    def finish(self, *settings, executor="ray"):
+        with self.start(*settings, executor=executor) as run:
             assert run.wait() == 0, run.stderr
             return run.stderr
 

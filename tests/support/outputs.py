@@ -22,11 +22,8 @@ RUN_ID = "20250101T000000-000000"
 def write_output(path, folder, replies, job_type=EchoJob, **sections):
     """`replies` maps an id to its text, to a text and a finish reason, or to None for a failure."""
     config = make_config(path=path, output=folder, **sections)
-    job, meter, output = (
-        make_job(config, checkpoint := Checkpoint(config.model.name), job_type),
-        Meter(),
-        Output(str(folder)),
-    )
+    checkpoint = Checkpoint(config.model.name)
+    job, meter, output = make_job(config, checkpoint, job_type), Meter(), Output(str(folder))
     found = survey(config)
     records = fetched([record for part in found.work for record in read_records(part, job.reading)], job.fetch(meter))
     stages = job.cpu_stages(meter)

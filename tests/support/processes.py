@@ -19,7 +19,9 @@ def panscan(*arguments, **options):
 
 
 class Watched:
-    def __init__(self, command, **options):
+    def __init__(self, command, sockets=False, **options):
+        """With `sockets`, it gathers `addresses`, which is costly."""
+        self._sockets = sockets
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         # A shell's background job ignores Ctrl-C, and would pass that on.
         options |= {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
@@ -47,10 +49,14 @@ class Watched:
             assert self.process.poll() is None or condition(), self.stderr
             with suppress(psutil.NoSuchProcess):
                 self.children.update(self.process.children(recursive=True))
-            ours = {self.process.pid, *(child.pid for child in self.children)}
-            for socket in (socket for socket in psutil.net_connections() if socket.pid in ours):
-                self.addresses.update(end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end)
+            if self._sockets:
+                self._note_addresses()
             time.sleep(0.3)
+
+    def _note_addresses(self):
+        ours = {self.process.pid, *(child.pid for child in self.children)}
+        for socket in (socket for socket in psutil.net_connections() if socket.pid in ours):
+            self.addresses.update(end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end)
 
     def wait(self):
         self.until(lambda: self.process.poll() is not None)

@@ -8,9 +8,9 @@ import pytest
 from pipeline.commands.check import check_job
 from tests.support import families, oracle
 from tests.support.chats import PHOTOS, encoded, image, picture, turn
+from tests.support.command import invoke
 from tests.support.echo import write_jsonl
 from tests.support.harness import make_config
-from tests.support.processes import panscan
 
 
 def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(checkpoint, tmp_path):
@@ -23,7 +23,7 @@ def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(check
         {"id": "gone", "question": "q", "image": "no.png"},
     ]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
-    run = panscan("check", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
+    run = invoke("check", f"input.path={path}", f"model.name={model}", "pan_and_scan.enabled=true")
     assert run.returncode == 0, run.stderr
     tokens = len(oracle.prompt_ids(checkpoint("gemma3"), [turn("user", image(wide), "what is")], do_pan_and_scan=True))
     assert "<bos><start_of_turn>user↵\n  Here·is·the·original·image·↵\n" in run.stdout

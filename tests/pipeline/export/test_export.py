@@ -3,29 +3,25 @@
 import base64
 import json
 import shutil
-import threading
 from functools import partial
 
 import datasets
 import pandas as pd
-import pyarrow.parquet as pq
 import pytest
 import transformers
-from fsspec.implementations.local import LocalFileOpener
 from openai.types.chat import ChatCompletion
 from PIL import Image
 
 from pipeline.export.destination import Destination
 from pipeline.export.formats import export, format_of
-from pipeline.store import schema
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support import oracle
 from tests.support.chats import PHOTOS, encoded, image, picture, turn
+from tests.support.command import invoke
 from tests.support.echo import write_jsonl
 from tests.support.interruptions import run_local
 from tests.support.outputs import write_output
-from tests.support.processes import panscan
 
 CAT = str(PHOTOS / "cat.jpg")
 
@@ -37,7 +33,7 @@ def test_transformers_lines_have_the_shape_of_its_pipelines_result(checkpoint, t
     rows = [{"id": "a", "messages": bare, "image": CAT}, {"id": "b", "messages": chat[:2]}]
     replies = {"a": expected["generated_text"][-1]["content"], "b": "a cat, asleep"}
     write_output(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", replies)
-    assert panscan("export", tmp_path / "out", tmp_path / "x.jsonl", "--format", "transformers").returncode == 0
+    assert invoke("export", tmp_path / "out", tmp_path / "x.jsonl", "--format", "transformers").returncode == 0
     lines = {line.pop("id"): line for line in map(json.loads, (tmp_path / "x.jsonl").read_text().splitlines())}
     assert lines["a"] == expected
     assert lines["b"]["generated_text"] == [chat[0], {"role": "assistant", "content": "a cat, asleep"}]
@@ -136,7 +132,7 @@ def test_a_second_export_adds_and_updates_captions_and_keeps_edited_ones(tmp_pat
 
 def test_the_format_follows_the_ending_unless_it_is_given(tmp_path):
     output = write_output(write_jsonl(tmp_path / "rows.jsonl", FLAT), tmp_path / "out", {})
-    assert panscan("export", output, tmp_path / "x.CSV").returncode == 0
+    assert invoke("export", output, tmp_path / "x.CSV").returncode == 0
     assert len(pd.read_csv(tmp_path / "x.CSV")) == 3
     assert [format_of(name) for name in ("a.b.jsonl", "s3://b/a.parquet")] == ["jsonl", "parquet"]
     with pytest.raises(UsageError, match="pass --format"):
@@ -193,22 +189,6 @@ def test_a_chat_whose_image_has_changed_is_left_out_and_the_export_says_so(tmp_p
         shutil.copy(CAT, tmp_path / name)
     write_output(f"{tmp_path}/*.jpg", tmp_path / "out", {}, prompt={"user": "Hi"})
     (tmp_path / "b.jpg").write_bytes(encoded(picture(0)))
-    run = panscan("export", tmp_path / "out", tmp_path / "x.parquet", "--format", "chat")
+    run = invoke("export", tmp_path / "out", tmp_path / "x.parquet", "--format", "chat")
     assert (run.returncode, list(pd.read_parquet(tmp_path / "x.parquet")["id"])) == (1, ["a.jpg"])
     assert "b.jpg has changed" in run.stderr
-
-
-def test_over_2_gib_of_embedded_images_read_back(tmp_path):
-    image = {"bytes": bytes(2**25), "path": None}
-    Output(str(tmp_path)).write_part("data", "a", ({"id": str(n), "images": [image]} for n in range(66)), schema.DATA)
-    table = pq.read_table(tmp_path / "data", use_threads=False)
-    assert (table.num_rows, table["images"][65][0].as_py() == image) == (66, True)
-    assert table.nbytes > 2**31
-
-
-def test_parts_are_read_on_the_callers_thread_since_arrows_own_can_abort_the_exit(tmp_path, monkeypatch):
-    output = write_output(write_jsonl(tmp_path / "rows.jsonl", [{"question": "what"}]), tmp_path / "out", {})
-    read, threads = LocalFileOpener.read, set()
-    monkeypatch.setattr(LocalFileOpener, "read", lambda *given: threads.add(threading.get_ident()) or read(*given))
-    assert len(list(output.rows("data"))) == 1
-    assert threads == {threading.get_ident()}

@@ -14,9 +14,9 @@ from pipeline.evaluation.score import score
 from pipeline.report import page as report_page
 from stages.media.pan_and_scan import PanAndScan
 from tests.support.chats import picture
+from tests.support.command import invoke
 from tests.support.echo import EchoJob, write_jsonl
 from tests.support.outputs import write_output
-from tests.support.processes import panscan
 
 HOSTILE = "\"'><img src=x onerror=document.title='hit'></p></script><script>document.title='hit'</script>{{7*7}}"
 EVALUATION = EvaluationOptions(reference="answer", metrics="exact_match", group_by="answer")
@@ -70,7 +70,7 @@ def shown(page):
 def test_a_report_shows_searches_filters_and_keeps_text_as_text(tmp_path, opened):
     output = run(tmp_path, "out", {"one": "cat", "lost": None, HOSTILE: HOSTILE}, pan_and_scan={"enabled": True})
     score(output, EVALUATION)
-    page = opened(panscan("report", output).stdout)
+    page = opened(invoke("report", output).stdout)
     assert (page.title(), shown(page)) == ("panscan report", [HOSTILE, "lost", "one", "two"])
     assert page.locator(".reply p").first.text_content() == HOSTILE
     assert "0.500" in page.locator(".scores tr").nth(1).text_content()
@@ -99,7 +99,7 @@ def test_a_comparison_stands_side_by_side(tmp_path, opened):
     a, b = run(tmp_path, "a", {"one": "cat"}), run(tmp_path, "b", {"two": "oak"}, generation={"seed": 1})
     for output in (a, b):
         score(output, EVALUATION)
-    page = opened(panscan("report", a, b).stdout)
+    page = opened(invoke("report", a, b).stdout)
     assert "generation.seed is 0 in A, and 1 in B" in page.locator("#comparison").text_content()
     page.select_option("#filter", "B won")
     left, right = page.locator("article:visible .reply p").all()

@@ -5,18 +5,17 @@ import io
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
 import pytest
-import s3fs
 
 from pipeline.commands.show import show_results
 from pipeline.evaluation import score as scoring
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.score import score
-from pipeline.execution.ray import cluster
 from pipeline.export.destination import Destination
 from pipeline.export.formats import export
 from pipeline.report.page import report
@@ -25,27 +24,19 @@ from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl
 from tests.support.interruptions import as_read, before_each_write, killed_at, run_local
-from tests.support.stores import s3_server
 
 IDS = list("abcde")
 EVALUATION = EvaluationOptions(reference="answer", metrics="contains")
 _folders = count()
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    with s3_server() as server, cluster._environment(server.environment):
-        s3fs.S3FileSystem.clear_instance_cache()  # its clients keep the address of another module's server
-        s3fs.S3FileSystem().mkdir("bucket")
-        yield "s3://bucket"
-        s3fs.S3FileSystem.clear_instance_cache()
-
-
 @pytest.fixture
 def job(request, tmp_path, monkeypatch):
     """Runs with these questions, one letter for each row, and compacts."""
-    on_s3 = getattr(request, "param", "local") == "s3"
-    folder = f"{request.getfixturevalue('bucket')}/{next(_folders)}" if on_s3 else str(tmp_path / "out")
+    folder = str(tmp_path / "out")
+    if getattr(request, "param", "local") == "s3":
+        request.getfixturevalue("s3")
+        folder = f"s3://bucket/{next(_folders)}"
 
     def run(questions, **options):
         rows = [{"id": name, "question": q, "answer": "q"} for name, q in zip(IDS, questions, strict=True)]
@@ -90,7 +81,8 @@ def test_between_any_two_writes_of_a_job_each_reader_sees_each_id_once(job, tmp_
             show_results(job.output, 0)
         assert sorted(shown.getvalue().splitlines()[::2]) == IDS
 
-    with before_each_write(read):
+    # In a thread, since a part is written inside an event loop, and the report starts one of its own.
+    with ThreadPoolExecutor(1) as reader, before_each_write(lambda: reader.submit(read).result()):
         job("rqrrq")
     assert list(dict.fromkeys(seen)) == ["qqqqq", "rqrqq", "rqrrq"]
     assert not job.output.exists("scores.json")

@@ -1,15 +1,13 @@
 """Chats and prompts as users bring them, against the tokens that the processor gives the plain form."""
 
 import base64
+from functools import partial
 
 import pyarrow as pa
 import pytest
-import torch
 from pydantic import ValidationError
 
 from stages.core.errors import UsageError
-from stages.core.meter import Meter
-from stages.engines.transformers.model.loading import choose_dtype, load_model
 from tests.support import families, oracle
 from tests.support.chats import as_row, encoded, image, picture, turn
 from tests.support.families import GRANITE, SMOLVLM
@@ -18,6 +16,7 @@ from tests.support.harness import Harness, composed, make_config
 A, B, C = (picture(seed, size) for seed, size in enumerate([(80, 60), (61, 190), (40, 40)]))
 PNG_A, PNG_B, PNG_C = map(encoded, (A, B, C))
 BARE = {"type": "image"}
+on_the_hub = partial(pytest.param, marks=pytest.mark.hub)
 
 
 @pytest.fixture(scope="module", params=["gemma3", "llava", "qwen3-vl"])
@@ -93,7 +92,7 @@ def test_numbered_markers_take_their_columns_images(harness):
     check(harness, row, [turn("user", "is ", image(C), " like ", image(A), "?")])
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llava", "qwen3-vl", SMOLVLM, GRANITE])
+@pytest.mark.parametrize("family", ["gemma3", "llava", "qwen3-vl", on_the_hub(SMOLVLM), on_the_hub(GRANITE)])
 def test_control_tokens_in_a_rows_text_are_plain_characters(checkpoint, family):
     name = checkpoint(family)
     tokenizer = oracle.processor(name).tokenizer
@@ -167,7 +166,7 @@ def test_a_last_assistant_turn_is_continued_and_starts_the_response(gemma):
 @pytest.mark.parametrize(
     ("family", "written", "marker"),
     [
-        (SMOLVLM, "<image>", "<image>"),
+        on_the_hub(SMOLVLM, "<image>", "<image>"),
         ("gemma3", "<start_of_image>", "<start_of_image>"),
         ("gemma3", "<image>", "<start_of_image>"),
     ],
@@ -224,13 +223,13 @@ def test_a_template_with_no_place_for_images_stops_the_job(tmp_path):
 def test_processor_settings_are_checked(gemma):
     with pytest.raises(ValidationError, match=r"set pan_and_scan\.enabled=true"):
         make_config(model_={"processor": {"do_pan_and_scan": True}})
-    with pytest.raises(UsageError, match="no setting do_resise; did you mean do_resize"):
+    with pytest.raises(UsageError, match=r"no setting do_resise \(did you mean do_resize\?\)"):
         Harness(gemma, model_={"processor": {"do_resise": False}})
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "told"),
-    [(SMOLVLM, {}, True), (SMOLVLM, {"do_image_splitting": False}, False), ("gemma3", {}, False)],
+    [on_the_hub(SMOLVLM, {}, True), on_the_hub(SMOLVLM, {"do_image_splitting": False}, False), ("gemma3", {}, False)],
 )
 def test_pan_and_scan_on_a_model_that_tiles_says_what_both_cost(checkpoint, family, settings, told):
     notices = (
@@ -243,14 +242,3 @@ def test_pan_and_scan_on_a_model_that_tiles_says_what_both_cost(checkpoint, fami
             for size in ((1800, 600), (600, 600))
         )
         assert f"costs {alone:,} image tokens alone, and {alone + 3 * crop:,} with its 3 crops" in notices[0]
-
-
-def test_auto_picks_a_dtype_that_the_device_runs_well(tmp_path, gemma, monkeypatch):
-    type(model := oracle.model(gemma)).from_pretrained(gemma, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    checkpoint = Harness(gemma).job.engine_settings.checkpoint
-    assert load_model(type(checkpoint)(str(tmp_path)), "auto", model.device, 1, Meter()).dtype == torch.float32
-    gpu = torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    assert choose_dtype("auto", gpu, "gemma3") == torch.bfloat16
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    assert (choose_dtype("auto", gpu, "gemma3"), choose_dtype("auto", gpu, "llava")) == (torch.float32, torch.float16)

@@ -175,7 +175,7 @@ def test_a_dead_vllm_ends_its_actor_and_the_job_goes_on_with_a_new_one(model, tm
     rows = [{"question": f"Write story {n}.", "image": str(PHOTOS / "cat.jpg")} for n in range(48)]
     settings = [f"input.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", f"output.path={tmp_path}/out"]
     settings += [f"model.name={model}", "model.engine=vllm", "resources.block_rows=1", "resources.max_batch=1"]
-    with Watched([PANSCAN, "run", *settings, "generation.max_new_tokens=40"]) as run:
+    with Watched([PANSCAN, "run", *settings, "generation.max_new_tokens=40"], sockets=True) as run:
 
         def cores():
             found = set()

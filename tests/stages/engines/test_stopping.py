@@ -28,6 +28,7 @@ def feed(text, **options):
     raise AssertionError("the stop token did not stop it")
 
 
+@pytest.mark.hub
 def test_stop_tokens_and_outer_white_space_go_and_other_special_tokens_stay():
     assert feed("\n <doctag><text>Hi , you</text></doctag> ").text == "<doctag><text>Hi , you</text></doctag>"
 
@@ -42,6 +43,7 @@ def test_stop_tokens_and_outer_white_space_go_and_other_special_tokens_stay():
         ("word and other things, then the END of it all", ["END"], "word and other things, then the"),
     ],
 )
+@pytest.mark.hub
 def test_a_stop_string_ends_the_reply_at_once_wherever_tokens_split_it(text, stop, kept):
     reply = feed(text, stop=stop)
     tokenizer = oracle.processor(GRANITE).tokenizer
@@ -49,6 +51,7 @@ def test_a_stop_string_ends_the_reply_at_once_wherever_tokens_split_it(text, sto
     assert not any(string in tokenizer.decode(reply.completion_token_ids[:-1]) for string in stop)
 
 
+@pytest.mark.hub
 def test_a_stop_string_in_the_prompt_does_not_count():
     assert feed(" yes", stop=["Say:", ": y"]).text == "yes"
 
@@ -63,6 +66,7 @@ def test_a_stop_string_in_the_prompt_does_not_count():
         ("<ecel><ecel><nl>", 2100),
     ],
 )
+@pytest.mark.hub
 def test_a_loop_ends_early_unless_the_key_is_off(loop, within):
     text = "A fair start. " + loop * (800 if len(loop) < 30 else 40)
     reply = feed(text)
@@ -83,6 +87,7 @@ def test_a_loop_ends_early_unless_the_key_is_off(loop, within):
     ],
     ids=["blank form", "wide", "same value", "markdown", "html", "leader"],
 )
+@pytest.mark.hub
 def test_a_real_table_with_many_empty_cells_is_no_loop(table):
     assert feed(table).finish_reason == "stop"
 

@@ -163,3 +163,15 @@ def test_an_odd_shape_keeps_its_colour_or_fails_its_row(checkpoint, family, size
             {100},
             {0},
         ]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_unreadable_exif_gives_the_pixels_and_a_notice(kind):
+    def decoded(**metadata):
+        record, meter = Record("row", images=[Picture(data=encoded(PHOTO, kind, lossless=True, **metadata))]), Meter()
+        apply([Decode(DecodeOptions(), meter)], record, meter)
+        return record.images[0].pixels.tobytes(), meter.take().notices
+
+    notice = "Some images have unreadable EXIF data, so they were not rotated."
+    assert decoded(exif=b"Exif\0\0junk") == (PHOTO.tobytes(), [notice])
+    assert decoded() == (PHOTO.tobytes(), [])

@@ -11,23 +11,17 @@ import time
 import pytest
 from PIL import Image
 
-from pipeline.config.engine_keys import KEYS
-from pipeline.config.loading import load_config
 from stages.core.errors import UsageError
+from tests.support.chat_server import PATH, says
 from tests.support.chats import PHOTOS, encoded, picture, turn
+from tests.support.command import invoke
 from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.harness import Harness
 from tests.support.processes import panscan
 from tests.support.servers import in_turn, status
 
-PATH, KEY = "/v1/chat/completions", "sk-hunter2"
+KEY = "sk-hunter2"
 ASK = {"question": "q"}
-
-
-def says(content="fine", finish_reason="stop", usage=(7, 3), **more):
-    choice = {"message": {"role": "assistant", "content": content}, "finish_reason": finish_reason} | more
-    counts = {"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}} if usage else {}
-    return status(200, json.dumps({"choices": [choice]} | counts).encode())
 
 
 @pytest.fixture
@@ -213,30 +207,5 @@ def test_a_whole_run_needs_no_model_and_writes_no_key(server, tmp_path):
     assert (run.returncode, len(stored(out)), len(stored(out, "errors"))) == (0, 2, 1), run.stderr
     with open(f"{tempfile.gettempdir()}/panscan-{manifest(out)['run_id']}.log") as log:
         assert "hunter" not in str([stored(out), stored(out, "errors"), manifest(out), run.stderr, log.read()])
-    assert "uncounted tokens" in panscan("show", out, next(iter(stored(out)))).stdout
+    assert "uncounted tokens" in invoke("show", out, next(iter(stored(out)))).stdout
     assert "user:·<image>q" in panscan("check", *settings, env=environment).stdout
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        (["model.engine=openai"], "model.base_url is required"),
-        (["model.engine=openai", "generation.top_k=5", "prompt.raw=x"], "cannot honour prompt.raw, generation.top_k"),
-        (["model.engine=openai", "generation.stop_on_repetition=true"], "cannot honour generation.stop_on_repetition"),
-        (["model.engine=openai", "generation.second_try.top_k=5"], "cannot honour generation.second_try.top_k"),
-        (["model.base_url=http://localhost"], "^model.engine is transformers, which cannot honour model.base_url$"),
-        (["model.engine=vllm", "resources.prefix_cache_gb=0"], "cannot honour resources.prefix_cache_gb"),
-        (["model.engine=vllm", f"model.engine_args.hf_token={KEY}"], "use HF_TOKEN"),
-        ([f"model.api_key_env={KEY}"], "not the key itself"),
-        (["generation.second_try.temp=1"], "did you mean generation.second_try.temperature"),
-    ],
-)
-def test_what_an_engine_cannot_honour_is_refused_by_name(settings, message):
-    with pytest.raises(UsageError, match=message) as caught:
-        load_config(["input.path=in", "model.name=m", "output.path=out", *settings])
-    assert KEY not in str(caught.value)
-
-
-def test_the_docs_name_every_key_that_only_some_engines_take():
-    page = (PHOTOS.parent.parent / "docs/engines.md").read_text()
-    assert [key for key in KEYS if f"{key.rpartition('.')[2]}`" not in page] == []

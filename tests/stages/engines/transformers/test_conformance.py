@@ -59,6 +59,7 @@ def test_a_family_that_the_fast_path_cannot_serve_is_exact_and_says_why(checkpoi
     assert FALLBACK[family] in notice
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_processor_with_its_own_tiling_is_exact(name):
     check_inputs(Harness(name), generated_chats(12, seed=2))
@@ -93,7 +94,7 @@ def test_pan_and_scan_is_that_of_gemmas_processor(checkpoint):
     check_gemma_crops(checkpoint("gemma3"))
 
 
-@pytest.mark.parametrize("family", ["qwen3-vl", SMOLVLM])
+@pytest.mark.parametrize("family", ["qwen3-vl", pytest.param(SMOLVLM, marks=pytest.mark.hub)])
 def test_crops_for_another_family_equal_a_chat_that_spells_them_out(checkpoint, family):
     name, wide = checkpoint(family), picture(1, (200, 100))
     harness = Harness(name, pan_and_scan={"enabled": True, **CROPPING})
@@ -132,6 +133,7 @@ class TestTheSuiteCatches:
         with pytest.raises(AssertionError, match=r"At index|contains one more item"):
             check_inputs(harness, generated_chats(4))
 
+    @pytest.mark.hub
     def test_a_newline_after_the_generation_prompt(self, monkeypatch):
         harness, chat = Harness(GRANITE), template.ChatTemplate.chat
         monkeypatch.setattr(template.ChatTemplate, "chat", lambda *arguments: chat(*arguments) + "\n")

@@ -1,16 +1,16 @@
-"""The command as a user runs it, with its embedded Ray and a real engine."""
+"""The command as a user runs it, with a real engine."""
 
 import os
-import signal
 
 import pytest
 from PIL import Image
 
 from tests.support import oracle
-from tests.support.chats import PHOTOS, encoded, image, picture, turn
+from tests.support.chats import PHOTOS, image, turn
+from tests.support.command import invoke
 from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.families import SMOLVLM
-from tests.support.processes import PANSCAN, Watched, panscan
+from tests.support.processes import panscan
 
 
 @pytest.mark.real_weights
@@ -25,7 +25,7 @@ def test_smolvlm_captions_real_photos_as_generate_does(tmp_path):
     assert {"fetch", "decode", "preprocess", "generate", "write"} <= manifest(tmp_path)["timings"]["stages"].keys()
     assert manifest(tmp_path)["notices"] == []
     assert len(manifest(tmp_path)["model_commit"]) == 40
-    shown = panscan("show", tmp_path).stdout
+    shown = invoke("show", tmp_path).stdout
     for name in ("astronaut.jpg", "cameraman.jpg"):
         chat = [turn("user", image(Image.open(PHOTOS / name)), "Describe this photo in one sentence.")]
         inputs, row = oracle.inputs(SMOLVLM, chat, do_image_splitting=False), stored(tmp_path)[name]
@@ -34,38 +34,9 @@ def test_smolvlm_captions_real_photos_as_generate_does(tmp_path):
         assert f"{name}\n  {row['response']}\n" in shown
 
 
-@pytest.mark.slow
-def test_ctrl_c_keeps_the_finished_rows_and_the_embedded_ray_keeps_to_itself(tmp_path, checkpoint, server):
-    home, out = tmp_path / "home", tmp_path / "out"
-    home.mkdir()
-    (tmp_path / "pipeline.py").write_text("raise SystemExit('the user has a module of this name')")
-    server.routes["/slow.png"] = lambda handler: handler.rfile.read(1)  # answers never
-    rows = [{"question": f"q{n}"} for n in range(16)] + [{"question": "q", "image": f"{server.url}/slow.png"}]
-    write_jsonl(tmp_path / "rows.jsonl", rows)
-    arguments = ["run", "input.path=rows.jsonl", f"model.name={checkpoint('gemma3')}", "output.path=out"]
-    arguments += ["generation.max_new_tokens=4", "resources.executor=ray"]
-    with Watched([PANSCAN, *arguments], cwd=tmp_path, env=os.environ | {"HOME": str(home)}) as run:
-        run.until(lambda: "16/17 rows" in run.stderr)
-        os.killpg(run.process.pid, signal.SIGINT)  # as a terminal does
-        assert run.wait() == 130
-        assert "To go on, run the same command" in run.stderr
-        assert "Traceback" not in run.stderr
-        assert len(run.children) > 5
-        assert run.survivors() == []
-        assert run.addresses == {"127.0.0.1"}
-    assert list(home.iterdir()) == []
-    assert (len(stored(out)), manifest(out)["status"]) == (16, "interrupted")
-
-    server.routes["/slow.png"] = encoded(picture(0))
-    again = panscan(*arguments, cwd=tmp_path)
-    assert again.returncode == 0
-    assert "17 of 17 row(s) done (16 of them before)" in again.stderr
-
-
-@pytest.mark.slow
 def test_too_many_failed_rows_exit_1(tmp_path, checkpoint):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "gone.png"}])
-    run = panscan("run", f"input.path={path}", f"model.name={checkpoint('gemma3')}", f"output.path={tmp_path}/out")
+    run = invoke("run", f"input.path={path}", f"model.name={checkpoint('gemma3')}", f"output.path={tmp_path}/out")
     assert run.returncode == 1
     assert "1 fetch: not_found" in run.stderr
 
@@ -88,7 +59,10 @@ def test_what_cannot_be_used_exits_2_with_one_line(tmp_path, server, checkpoint,
         f"model.name={checkpoint('gemma3')}",
         f"output.path={tmp_path}",
     ]
-    run = panscan("run", *settings, setting, env=os.environ | {"HF_ENDPOINT": server.url})
+    if setting.startswith("model.name"):  # the hub's client reads its address when it is imported
+        run = panscan("run", *settings, setting, env=os.environ | {"HF_ENDPOINT": server.url})
+    else:
+        run = invoke("run", *settings, setting)
     assert (run.returncode, run.stdout) == (2, "")
     assert message in run.stderr
     assert len(run.stderr.splitlines()) == 1

@@ -1,23 +1,13 @@
 """A job that is run again and again over an input that changes."""
 
-import gc
 import json
 import os
 import shutil
-import threading
-import time
 
 import huggingface_hub
 import pytest
-import ray.data
 
-from pipeline.config.parts import make_job
-from pipeline.errors import RunFailedError
-from pipeline.execution.block import Block
-from pipeline.execution.ray import graph
-from pipeline.execution.ray.sink import Sink
 from pipeline.planning.ledger import Ledger
-from pipeline.store import lock
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, image, picture, turn
@@ -110,19 +100,6 @@ def test_a_key_limits_retries_to_failures_that_may_pass_and_rows_that_changed(tm
     assert list(stored(tmp_path / "out", "errors")) == ["gone"]
 
 
-def test_a_job_stops_early_when_a_server_is_down(ray_cluster, tmp_path, server):
-    def down(handler):
-        time.sleep(0.02)
-        handler.reply(503)
-
-    server.routes |= {f"/{n}": down for n in range(5000)}
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": f"{server.url}/{n}"} for n in range(5000)])
-    with pytest.raises(RunFailedError, match=r"last 200 rows failed in fetch: http_503"):
-        run_echo(tmp_path, path, executor="ray", fetch={"retries": 0})
-    assert len(server.requests) < 2000
-    assert not [thread for thread in threading.enumerate() if "StreamingExecutor" in thread.name]
-
-
 class NotesItsCommit(EchoJob):
     def engine(self, plan, meter):
         meter.notice(f"loaded {self.engine_settings.checkpoint.commit}")
@@ -140,65 +117,3 @@ def test_a_model_that_has_moved_on_the_hub_does_not_mix_in(tmp_path, monkeypatch
             "old",
             ["loaded old"],
         )
-
-
-def test_of_runs_that_start_together_one_writes(tmp_path):
-    together, outcomes = threading.Barrier(4), []
-
-    def contend(name):
-        together.wait()
-        try:
-            with lock.locked(Output(str(tmp_path)), name):
-                outcomes.append("wrote")
-                deadline = time.monotonic() + 20
-                while len(outcomes) < 4 and time.monotonic() < deadline:
-                    time.sleep(0.05)
-        except UsageError:
-            outcomes.append("refused")
-
-    threads = [threading.Thread(target=contend, args=(name,)) for name in "abcd"]
-    for step in ("start", "join"):
-        for thread in threads:
-            getattr(thread, step)()
-    assert sorted(outcomes) == ["refused", "refused", "refused", "wrote"]
-
-
-def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_owner_cannot_write(
-    tmp_path, monkeypatch
-):
-    output = Output(str(tmp_path))
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
-    monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())
-    with lock.locked(output, "first"), pytest.raises(UsageError, match="another run"), lock.locked(output, "second"):
-        pass
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 600)
-    with lock.locked(output, "stalled") as stalled:
-        time.sleep(0.2)
-        monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
-        with lock.locked(output, "next") as taken_over:
-            taken_over.write("a", b"next")
-            with pytest.raises(RunFailedError, match="lock"):
-                stalled.write("a", b"stalled")
-    assert output.read("a") == b"next"
-
-
-@pytest.mark.filterwarnings("ignore:The serialized size of your read function")
-def test_a_file_with_more_rows_than_fit_a_small_ray_task_is_read(ray_cluster, tmp_path):
-    path = write_jsonl(tmp_path / "rows.jsonl", ({"id": n, "question": "q"} for n in range(70_000)))
-    config = make_config(path=path, output=tmp_path / "out")
-    source = graph._Source(make_job(config, None, EchoJob), survey(config).work, 4)
-    with ray.data.DataContext.current(graph._context()):
-        first = ray.data.read_datasource(source, override_num_blocks=1).take_batch(1, batch_format="pyarrow")
-    assert [record.id for record in Block.from_arrow(first).records] == ["0", "1", "2", "3"]
-
-
-def test_the_driver_keeps_no_statistics_on_each_block(ray_cluster, tmp_path, monkeypatch):
-    def alive():
-        gc.collect()
-        return sum(type(item).__name__ == "BlockStats" for item in gc.get_objects())
-
-    before, counts, flush = alive(), [], Sink.flush
-    monkeypatch.setattr(Sink, "flush", lambda *given: counts.append(counts or alive()) or flush(*given))
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}"} for n in range(100)])
-    assert run_echo(tmp_path, path, executor="ray", resources={"block_rows": 1}).done == 100
-    assert counts[0] - before < 100  # Ray would have 400

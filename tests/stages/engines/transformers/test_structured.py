@@ -1,21 +1,16 @@
 """Constrained decoding in the transformers engine, judged by the jsonschema package."""
 
-import csv
 import json
 
 import jsonschema
 import pytest
 
 from pipeline.config.loading import load_config
-from pipeline.export.destination import Destination
-from pipeline.export.formats import export
 from stages.core.errors import UsageError
 from tests.support import oracle
 from tests.support.chats import PHOTOS, as_row, generated_chats, turn
-from tests.support.echo import write_jsonl
 from tests.support.families import SMOLVLM
 from tests.support.harness import Harness, completions
-from tests.support.outputs import write_output
 
 TAGS = load_config([str(PHOTOS.parent.parent / "configs/tagging.yaml")]).generation.json_schema
 NESTED = {
@@ -82,18 +77,3 @@ def test_a_reply_with_a_given_start_cannot_be_structured(checkpoint):
 def test_what_cannot_be_enforced_is_refused_before_the_run(settings, message):
     with pytest.raises(UsageError, match=message):
         load_config(["input.path=in", "model.name=m", "output.path=out", *settings])
-
-
-def test_flat_exports_give_each_field_a_column(tmp_path):
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"id": key, "question": "q", "colour": "mine"} for key in "ab"])
-    replies = {"a": '{"colour": "red", "id": 3, "subject": "=1+1"}', "b": ('{"colour": "bl', "length")}
-    output = write_output(path, tmp_path / "out", replies, generation={"json_schema": TAGS, "logprobs": True})
-    export(output, Destination(str(tmp_path / "flat.csv")), "csv")
-    with (tmp_path / "flat.csv").open(encoding="utf-8-sig") as file:
-        rows = {row["id"]: row for row in csv.DictReader(file)}
-    names = ("input_colour", "colour", "response_id", "subject")
-    assert [[rows[key][name] for name in names] for key in "ab"] == [
-        ["mine", "red", "3", "'=1+1"],
-        ["mine", "", "", ""],
-    ]
-    assert "mean_logprob" in rows["a"]

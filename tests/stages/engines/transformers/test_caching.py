@@ -5,13 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
-from pipeline.execution.grouping import grouped
-from stages.core.cache import SizedCache
-from stages.core.record import Picture, Record
 from tests.support import oracle
 from tests.support.chats import as_row, encoded, image, picture, turn
 from tests.support.harness import Harness, composed, fetched
@@ -100,19 +95,3 @@ def test_a_repeated_address_is_fetched_once(checkpoint, server):
 def test_pixels_travel_as_uint8(checkpoint, family):
     request = Harness(checkpoint(family)).record(as_row([turn("user", image(picture(1)), "what")])).request
     assert {tile.pixels.dtype for tile in request.tiles} == {np.dtype(np.uint8)}
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 150))))
-def test_a_cache_never_holds_more_than_its_budget(puts):
-    cache = SizedCache(100, lambda size: size)
-    for key, size in puts:
-        cache.put(key, size)
-        assert sum(cache.get(other) or 0 for other in range(10)) <= 100
-
-
-@given(st.lists(st.integers(0, 40), max_size=120).filter(lambda images: all(images.count(i) <= 16 for i in images)))
-def test_near_rows_that_share_an_image_travel_in_one_block_and_none_is_lost(images):
-    records = [Record(str(n), images=[Picture(f"/{name}.png")]) for n, name in enumerate(images)]
-    blocks = list(grouped(records, 4))
-    assert sorted(record.id for block in blocks for record in block) == sorted(record.id for record in records)
-    assert sum(len({record.images[0].address for record in block}) for block in blocks) == len(set(images))

@@ -1,0 +1,52 @@
+"""One run at a time writes to a folder."""
+
+import os
+import threading
+import time
+
+import pytest
+
+from pipeline.errors import RunFailedError
+from pipeline.store import lock
+from pipeline.store.output import Output
+from stages.core.errors import UsageError
+
+
+def test_of_runs_that_start_together_one_writes(tmp_path):
+    together, outcomes = threading.Barrier(4), []
+
+    def contend(name):
+        together.wait()
+        try:
+            with lock.locked(Output(str(tmp_path)), name):
+                outcomes.append("wrote")
+                deadline = time.monotonic() + 20
+                while len(outcomes) < 4 and time.monotonic() < deadline:
+                    time.sleep(0.05)
+        except UsageError:
+            outcomes.append("refused")
+
+    threads = [threading.Thread(target=contend, args=(name,)) for name in "abcd"]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert sorted(outcomes) == ["refused", "refused", "refused", "wrote"]
+
+
+def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_owner_cannot_write(
+    tmp_path, monkeypatch
+):
+    output = Output(str(tmp_path))
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())
+    with lock.locked(output, "first"), pytest.raises(UsageError, match="another run"), lock.locked(output, "second"):
+        pass
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 600)
+    with lock.locked(output, "stalled") as stalled:
+        time.sleep(0.2)
+        monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+        with lock.locked(output, "next") as taken_over:
+            taken_over.write("a", b"next")
+            with pytest.raises(RunFailedError, match="lock"):
+                stalled.write("a", b"stalled")
+    assert output.read("a") == b"next"

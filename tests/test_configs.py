@@ -1,0 +1,89 @@
+"""The benchmarks' configs in configs/, each on the layout of its dataset."""
+
+import subprocess
+import sys
+
+import datasets
+import pytest
+
+from pipeline.config.loading import load_config
+from pipeline.evaluation.score import score
+from tests.support.chats import picture
+from tests.support.echo import stored
+from tests.support.inputs import records_of
+from tests.support.outputs import write_output
+from tests.support.paths import ROOT
+
+MMMU = {"image_1": picture(1), "image_2": picture(2), "image_3": None, "subfield": "Art"}
+
+
+CAPTIONS = ["A cat sits on a red mat.", "Two dogs run along the beach."]
+
+
+LAYOUTS = {
+    "docvqa": (
+        [{"questionId": "7", "question": "Who?", "image": picture(1), "answers": ["Ann", "Ann Lee"]}],
+        {"7": "ann"},
+        1,
+    ),
+    "textvqa": (
+        [{"question_id": 7, "question": "What?", "image": picture(1), "answers": ["2"] * 2 + ["3"] * 8}],
+        {"7": "Two"},
+        0.6,
+    ),
+    "chartqa": (
+        [{"type": "human_test", "question": "How many?", "image": picture(1), "answer": "100"}],
+        {"rows.parquet#row=1": "104"},
+        1,
+    ),
+    "mmmu": (
+        [
+            MMMU
+            | {
+                "id": "m",
+                "question": "Like <image 1>?",
+                "options": "['<image 2>', 'no']",
+                "answer": "B",
+                "question_type": "multiple-choice",
+            },
+            MMMU
+            | {"id": "o", "question": "<image 1> <image 2>", "options": "[]", "answer": "12", "question_type": "open"},
+        ],
+        {"m": "B.", "o": "11"},
+        1,
+    ),
+    "coco-captions": (
+        [
+            {"question_id": f"{n}.jpg", "id": 5, "image": picture(n), "answer": [text]}
+            for n, text in enumerate(CAPTIONS)
+        ],
+        {"0.jpg": CAPTIONS[0], "1.jpg": CAPTIONS[1]},
+        10,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_benchmarks_config_reads_and_scores_its_layout(tmp_path, name):
+    (rows, replies, value), config = LAYOUTS[name], load_config([str(ROOT / f"configs/{name}.yaml")])
+    datasets.Dataset.from_list(rows).to_parquet(path := tmp_path / "rows.parquet")
+    sections = config.model_dump(exclude_unset=True, include={"input", "prompt", "evaluation"})
+    del sections["input"]["path"]
+    scores = score(write_output(path, tmp_path / "out", replies, **sections), config.evaluation)
+    assert (scores.metrics[config.evaluation.metrics[0]].value, scores.counts.failed) == (pytest.approx(value), 0)
+    if name == "mmmu":
+        parts = stored(tmp_path / "out")["m"]["messages"][0]["content"]
+        assert "".join(part["text"] or "□" for part in parts).startswith("Like □?\nA. □\nB. no\nAnswer with the")
+
+
+def test_the_boards_are_the_same_each_time_and_fit_their_config(tmp_path):
+    for folder in "ab":
+        subprocess.run(
+            [sys.executable, ROOT / "examples/draw_boards.py", tmp_path / folder, "--count", "2"], check=True
+        )
+    assert (tmp_path / "a/board-01.png").read_bytes() == (tmp_path / "b/board-01.png").read_bytes()
+    config = load_config([str(ROOT / "configs/evaluation.yaml"), f"input.path={tmp_path}/a"])
+    records = records_of(config)
+    assert [(record.id, len(record.images), record.failure) for record in records] == [
+        (f"board-0{n}", 1, None) for n in "01"
+    ]
