@@ -73,7 +73,8 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
         if keeper.is_alive():
             keeper.join()
         with best_effort("release the lock"):  # then it expires, as a killed run's does
-            output.remove(name)
+            if output.exists(name):  # it is not, if the folder could not be written to
+                output.remove(name)
             output.remove_empty_folders()
 
 
