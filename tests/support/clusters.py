@@ -63,6 +63,7 @@ class Cluster:
         head = ["--head", f"--port={port}", f"--temp-dir={self._home}", f"--include-dashboard={dashboard}", "--block"]
         head += [f"--dashboard-port={web}", f"--ray-client-server-port={free_port()}", f"--num-cpus={cpus}"]
         head += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        head += ["--include-log-monitor=false"]  # it polls every log file
         try:
             self._start([BIN / "ray", "start", "--node-ip-address=127.0.0.1", f"--object-store-memory={STORE}", *head])
         except BaseException:
@@ -110,7 +111,8 @@ def be_a_worker_node(address, cpus, gpus):
 
     ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": free_port()}
     sizes = {"num_cpus": int(cpus), "num_gpus": int(gpus), "object_store_memory": STORE}
-    node = Node(RayParams(gcs_address=address, node_ip_address="127.0.0.1", **sizes, **ports), head=False)
+    place = {"gcs_address": address, "node_ip_address": "127.0.0.1"}
+    node = Node(RayParams(include_log_monitor=False, **place, **sizes, **ports), head=False)
     print(f"{node.node_id} will block forever")
     threading.Event().wait()
 

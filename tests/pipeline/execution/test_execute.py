@@ -14,7 +14,7 @@ from stages.engines.checkpoint import Checkpoint
 from tests.support.echo import EchoJob, echo_config, write_jsonl
 
 SMALL = "local, since this is a small job on one machine."
-ONLY_RAY = ", and only Ray can fail the one row that crashes a process."
+ONLY_RAY = ", and only Ray can isolate a row that crashes its process."
 DIED, CRASHED = "ray, since an earlier local run died", "ray, since a row crashed its actor in an earlier run"
 
 

@@ -10,7 +10,7 @@ PLAN = plan_resources(ResourceOptions(cpu_actors=4, fetch_actors=1), [Node(16, 1
 @pytest.mark.parametrize(
     ("seconds", "counts", "busy", "stage", "key"),
     [
-        ({"generate": 95, "engine_idle": 5, "preprocess": 90}, {}, 0.95, "generate", "engine_actors"),
+        ({"generate": 95, "engine_idle": 5, "preprocess": 90}, {}, 0.95, "generate", "add GPUs or nodes"),
         ({"generate": 100}, {"decode_steps": 10, "steps_with_full_kv_cache": 9}, 1, "generate", "kv_cache_gb"),
         (
             {"generate": 9, "generate.decode": 8},

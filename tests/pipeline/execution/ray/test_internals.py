@@ -67,17 +67,6 @@ def test_ray_takes_the_loopback_address_once_it_is_told_to(monkeypatch):
     assert services.get_node_ip_address() == "127.0.0.1"
 
 
-@pytest.mark.ray
-def test_sigterm_has_no_native_handler():
-    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    before = signal.signal(signal.SIGUSR2, lambda *_: None)
-    pythons = handler_of(signal.SIGUSR2)
-    signal.signal(signal.SIGUSR2, before)
-    assert ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER
-    assert handler_of(signal.SIGTERM) in (None, pythons)
-    assert handler_of(signal.SIGABRT) == handler_of(signal.SIGBUS)  # Ray's would take only the first
-
-
 def test_cpus_are_counted():
     assert internals.count_cpus() in range(1, os.cpu_count() + 1)
 
@@ -104,3 +93,10 @@ def test_the_key_value_store_is_shared_with_the_workers():
     assert ray.get(ray.remote(num_cpus=0)(lambda: internals.kv_get(b"test/key")).remote()) == b"2"
     internals.kv_delete(b"test/key")
     assert internals.kv_get(b"test/key") is None
+
+
+@pytest.mark.ray
+def test_rays_native_handler_of_failure_signals_is_not_installed():
+    """It takes SIGTRAP along with SIGTERM, and nothing else here touches SIGTRAP."""
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    assert handler_of(signal.SIGTRAP) is None
