@@ -108,6 +108,9 @@ def test_a_job_that_goes_from_local_to_ray_and_back_gets_the_rows_of_one_local_r
     on_ray = run_on("ray", out, limit=rows - 1)
     assert (on_ray.skipped, on_ray.done, on_ray.errors) == (1, whole.done - 1, whole.errors)
     assert_same_rows(out, reference, but=["last"])
+    for record in map(manifest, (reference, out)):
+        assert {"read", "fetch", "decode", "preprocess", "generate", "write"} <= record["timings"]["stages"].keys()
+        assert record["bottleneck"]["stage"]
     resumed = run_on("local", out)
     assert (resumed.skipped, resumed.done, resumed.errors) == (whole.done - 1, whole.done, whole.errors)
     assert_same_rows(out, reference)
