@@ -1,4 +1,4 @@
-"""Refuses, by name, a key that the chosen engine cannot honour."""
+"""Refuses, by name, a key that the chosen engine does not support."""
 
 from pydantic import BaseModel
 
@@ -17,7 +17,7 @@ _ASK_NOTHING = [("generation.stop_on_repetition", False), ("resources.gpus_per_e
 def check_engine_keys(config: BaseModel, model: ModelOptions) -> None:
     entry = ENGINES[model.engine]
     if refused := [key for key in KEYS if key not in entry.keys and _is_set(config, key)]:
-        raise ValueError(f"model.engine is {model.engine}, which cannot honour {', '.join(refused)}")
+        raise ValueError(f"model.engine is {model.engine}, which does not support {', '.join(refused)}")
     for key, example in entry.required.items():
         if not _is_set(config, key):
             raise ValueError(f"{key} is required for the {model.engine} engine, such as {example}")

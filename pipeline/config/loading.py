@@ -70,7 +70,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} stands twice", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                    )
                 seen.add(key.value)
             elif isinstance(key, yaml.MappingNode):
                 raise yaml.MarkedYAMLError(problem="text that starts with {{ needs quotes", problem_mark=key.start_mark)

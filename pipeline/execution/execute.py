@@ -57,7 +57,10 @@ def choose_executor(execution: Execution) -> tuple[str, str]:
 
 def _crash_in(output: Output, run_id: str) -> str | None:
     """Looks back as far as the last run that finished. The lock is ours, so a run that is still `running` is dead."""
+    finished = ""  # the second in which it started: the order of run ids within one second is random
     for manifest in history(output):
+        if manifest.run_id < finished:
+            break
         if manifest.run_id == run_id:
             continue
         if manifest.executor == "local" and manifest.status == "running":
@@ -65,5 +68,5 @@ def _crash_in(output: Output, run_id: str) -> str | None:
         if any(cause.endswith(": crashed") for cause in manifest.errors):
             return "a row crashed its actor in an earlier run"
         if manifest.status == "finished":
-            break
+            finished = manifest.run_id.partition("-")[0]
     return None

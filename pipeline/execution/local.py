@@ -7,10 +7,9 @@ allows only one. The caller's thread loads the model, so that Ctrl-C can stop a 
 import asyncio
 import inspect
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -25,6 +24,7 @@ from pipeline.monitoring.tally import tally_of
 from pipeline.planning.resources import Node, ResourcePlan, plan_local
 from stages.core.apply import apply, apply_concurrently
 from stages.core.record import Record
+from stages.io.event_loop import BackgroundLoop
 
 _POLL_SECONDS = 0.2
 _GROUPED_ROWS = 8  # rows that share an image are read together, as for a block of this size
@@ -63,7 +63,9 @@ def run_locally(execution: Execution) -> ResourcePlan:
 
     with ExitStack() as stack:
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
-        loop = stack.enter_context(_event_loop(to_close))
+        loop = stack.enter_context(BackgroundLoop())
+        stack.callback(lambda: loop.run(_close(to_close)))
+        stack.callback(loop.cancel_all)
         cpu = ThreadPoolExecutor(1, "cpu-stages")
         stack.callback(cpu.shutdown, cancel_futures=True)
         if execution.eager:
@@ -72,9 +74,7 @@ def run_locally(execution: Execution) -> ResourcePlan:
         records = read()
 
         def start(count: int) -> Future[list[Future[Record]]]:
-            return cpu.submit(
-                lambda: [asyncio.run_coroutine_threadsafe(process(r), loop) for r in islice(records, count)]
-            )
+            return cpu.submit(lambda: [loop.submit(process(record)) for record in islice(records, count)])
 
         _commit_as_rows_finish(execution, start, plan.engine.calls)
     return plan
@@ -120,27 +120,10 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
     take([])  # the last write's seconds
 
 
-@contextmanager
-def _event_loop(stages: list[Any]) -> Iterator[asyncio.AbstractEventLoop]:
-    """In a thread of its own, since the caller may be in one, as a notebook is. At the end it closes the stages."""
-    loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever, name="event-loop", daemon=True)).start()
-
-    async def shut_down() -> None:
-        for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        for stage in stages:
-            if hasattr(stage, "close") and inspect.isawaitable(closing := stage.close()):
-                await closing
-
-    try:
-        yield loop
-    finally:
-        asyncio.run_coroutine_threadsafe(shut_down(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+async def _close(stages: list[Any]) -> None:
+    for stage in stages:
+        if hasattr(stage, "close") and inspect.isawaitable(closing := stage.close()):
+            await closing
 
 
 def _cpus() -> int:

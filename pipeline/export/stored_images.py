@@ -1,6 +1,5 @@
 """Gets back the images of finished rows: embedded ones as they are, and the others from their addresses."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -10,6 +9,7 @@ from stages.core.apply import apply_concurrently
 from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
+from stages.io.event_loop import BackgroundLoop
 from stages.media.decode import Decode, DecodeOptions
 from stages.media.fetch import Fetch, FetchOptions
 from stages.media.pages import split_page
@@ -21,18 +21,18 @@ _AT_ONCE = 16
 def with_images(rows: Iterable[dict[str, Any]], manifest: Manifest) -> Iterator[tuple[dict[str, Any], Record]]:
     """Each row, with a record that holds its images' bytes, or the reason why they cannot be had."""
     fetch, rows = Fetch(FetchOptions.model_validate(manifest.config["fetch"]), Meter()), iter(rows)
-    with asyncio.Runner() as runner:
+    with BackgroundLoop() as loop:
         try:
             while batch := list(islice(rows, _AT_ONCE)):
                 records = [Record(row["id"], images=list(map(_picture, row["images"]))) for row in batch]
-                runner.run(apply_concurrently(fetch, records))
+                loop.run(apply_concurrently(fetch, records))
                 for row, record in zip(batch, records, strict=True):
                     for picture, info in zip(record.images, row["image_info"], strict=False):
                         if picture.address and picture.sha256 != info["sha256"]:
                             record.fail("fetch", RowError("changed", f"{picture.address} has changed since the run"))
                     yield row, record
         finally:
-            runner.run(fetch.close())
+            loop.run(fetch.close())
 
 
 def decoder(manifest: Manifest) -> Decode:

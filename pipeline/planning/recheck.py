@@ -26,6 +26,7 @@ from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.io.address import redact_address, scheme_of, without_query
 from stages.io.credentials import mask_widely
+from stages.io.event_loop import BackgroundLoop
 from stages.media.fetch import Fetch, FetchOptions
 from stages.media.pages import split_page
 
@@ -58,16 +59,16 @@ class Recheck:
             return
         changed: list[Keys] = []
         fetch = Fetch(self._fetch, Meter())
-        with asyncio.Runner() as runner:
+        with BackgroundLoop() as loop:
             try:
                 for part in self._output.parts("data"):
                     for pairs in self._pairs(part):
-                        same = runner.run(self._compare_all(part, pairs, fetch))
+                        same = loop.run(self._compare_all(part, pairs, fetch))
                         if not all(same):
                             changed.append(keys_of(r.id for (r, _), kept in zip(pairs, same, strict=True) if not kept))
                             self.changed_parts[part] = None
             finally:
-                runner.run(fetch.close())
+                loop.run(fetch.close())
         self.changed = merged(changed)
 
     def refresh(self) -> None:

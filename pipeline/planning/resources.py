@@ -35,7 +35,7 @@ class ResourceOptions(EngineOptions):
     @model_validator(mode="after")
     def _has_pools_to_size(self) -> "ResourceOptions":
         if self.executor == "local" and self.pool_keys:
-            raise ValueError(f"executor is local, which has no actor pools, so it cannot honour {self.pool_keys[0]}")
+            raise ValueError(f"executor is local, which has no actor pools, so it does not support {self.pool_keys[0]}")
         return self
 
     @property

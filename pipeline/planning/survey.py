@@ -192,6 +192,6 @@ def _check_ids(survey: Survey, reading: ReadOptions, ledger: Ledger) -> None:
     )
     (row_id, first), (_, second) = islice(places, 2)
     raise UsageError(
-        f"the id {row_id!r} stands twice, at {first} and {second} ({len(twice):,} id(s) repeat); "
+        f"the id {row_id!r} appears twice, at {first} and {second} ({len(twice):,} id(s) repeat); "
         "name a column of distinct values as input.id, or set input.id='' to use each row's place"
     )

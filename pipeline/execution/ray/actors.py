@@ -1,6 +1,5 @@
 """The actors in which Ray Data runs the stages."""
 
-import asyncio
 import gc
 import os
 import threading
@@ -20,6 +19,7 @@ from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
 from stages.engines.base import EngineDiedError
+from stages.io.event_loop import BackgroundLoop
 
 T = TypeVar("T")
 _SECONDS_WHILE_FAILING = 5  # for each block
@@ -108,11 +108,10 @@ class ManyAtOnce(_Actor[AsyncStage]):
 
     def __init__(self, build: Callable[[Meter], AsyncStage], config: ActorConfig) -> None:
         super().__init__(build, config)
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
+        self._loop = BackgroundLoop()
 
     def _process(self, built: AsyncStage, records: list[Record]) -> None:
         try:
-            asyncio.run_coroutine_threadsafe(apply_concurrently(built, records), self._loop).result()
+            self._loop.run(apply_concurrently(built, records))
         except EngineDiedError:
             os._exit(1)  # Ray starts the actor again, and gives it the same blocks

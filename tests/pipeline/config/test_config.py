@@ -65,7 +65,7 @@ def test_every_missing_key_is_named():
     ("content", "message"),
     [
         ("prompt:\n  user: {{ question }}\n", "line 2: text that starts with {{ needs quotes"),
-        ("prompt:\n  user: a\nprompt:\n  system: b\n", "line 3: the key prompt stands twice"),
+        ("prompt:\n  user: a\nprompt:\n  system: b\n", "line 3: the key prompt appears twice"),
         ("prompt:\n\tuser: a\n", "line 2.*indents are spaces"),
         ("prompt:\n  user: no\n", "prompt.user.*put it in quotes"),
         ("- a\n", "must hold sections"),

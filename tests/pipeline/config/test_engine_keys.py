@@ -14,11 +14,17 @@ KEY = "sk-hunter2"
     ("settings", "message"),
     [
         (["model.engine=openai"], "model.base_url is required"),
-        (["model.engine=openai", "generation.top_k=5", "prompt.raw=x"], "cannot honour prompt.raw, generation.top_k"),
-        (["model.engine=openai", "generation.stop_on_repetition=true"], "cannot honour generation.stop_on_repetition"),
-        (["model.engine=openai", "generation.second_try.top_k=5"], "cannot honour generation.second_try.top_k"),
-        (["model.base_url=http://localhost"], "^model.engine is transformers, which cannot honour model.base_url$"),
-        (["model.engine=vllm", "resources.prefix_cache_gb=0"], "cannot honour resources.prefix_cache_gb"),
+        (
+            ["model.engine=openai", "generation.top_k=5", "prompt.raw=x"],
+            "does not support prompt.raw, generation.top_k",
+        ),
+        (
+            ["model.engine=openai", "generation.stop_on_repetition=true"],
+            "does not support generation.stop_on_repetition",
+        ),
+        (["model.engine=openai", "generation.second_try.top_k=5"], "does not support generation.second_try.top_k"),
+        (["model.base_url=http://localhost"], "^model.engine is transformers, which does not support model.base_url$"),
+        (["model.engine=vllm", "resources.prefix_cache_gb=0"], "does not support resources.prefix_cache_gb"),
         (["model.engine=vllm", f"model.engine_args.hf_token={KEY}"], "use HF_TOKEN"),
         ([f"model.api_key_env={KEY}"], "not the key itself"),
         (["generation.second_try.temp=1"], "did you mean generation.second_try.temperature"),

@@ -103,7 +103,15 @@ def test_a_crash_means_ray_even_against_the_key_until_a_run_finishes_without_one
     assert picked(executor="local") == (reason + ONLY_RAY if reason else "local, since resources.executor says so.")
 
 
+def test_a_crash_in_the_same_second_as_a_finished_run_is_not_missed(picked, tmp_path):
+    for suffix, status in (("ffffff", "finished"), ("000000", "running")):
+        record = Manifest.start(f"20250101T000000-{suffix}", resolved(echo_config(tmp_path, "x")), Checkpoint("m"))
+        record.executor, record.status = "local", status
+        record.save(Output(str(tmp_path / "out")), describes_folder=False)
+    assert picked().startswith("ray, since an earlier local run died")
+
+
 @pytest.mark.parametrize("key", ["resources.fetch_actors", "resources.cpu_actors", "resources.engine_actors"])
 def test_local_with_a_pool_size_is_refused(key):
-    with pytest.raises(UsageError, match=f"executor is local, .* cannot honour {key}"):
+    with pytest.raises(UsageError, match=f"executor is local, .* does not support {key}"):
         load_config(["input.path=in", "model.name=m", "output.path=out", "resources.executor=local", f"{key}=2"])

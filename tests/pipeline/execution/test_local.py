@@ -45,7 +45,6 @@ def test_it_runs_inside_a_running_event_loop_as_in_a_notebook(config):
     assert_done_locally(config.output.path)
 
 
-@pytest.mark.xfail(raises=RuntimeError, strict=True, reason="Recheck.judge starts an event loop on the caller's thread")
 def test_an_edited_row_is_done_again_inside_a_running_event_loop(tmp_path):
     async def cell(question):
         return run_echo(tmp_path, write_jsonl(tmp_path / "rows.jsonl", [{"id": "a", "question": question}]))

@@ -84,7 +84,7 @@ def test_a_repeated_id_is_caught_among_finished_rows_too(tmp_path):
     rows = [{"id": n, "image": str(tmp_path / "a.bmp")} for n in range(3)]
     draw(tmp_path / "a.bmp", 4)
     write_output(path := write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", {}, prompt={"user": "Hi"})
-    with pytest.raises(UsageError, match="'1' stands twice"):
+    with pytest.raises(UsageError, match="'1' appears twice"):
         todo(write_jsonl(path, [*rows, rows[1]]), tmp_path / "out")
 
 

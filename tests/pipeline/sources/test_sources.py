@@ -85,7 +85,7 @@ def test_a_limit_counts_across_files(tmp_path):
 def test_the_same_id_twice_is_reported_with_both_places(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "question": "q"}, {"id": 2, "question": "q"}])
     write_jsonl(tmp_path / "b.jsonl", [{"id": "2", "question": "q"}])
-    with pytest.raises(UsageError, match=r"'2' stands twice, at a.jsonl#line=2 and b.jsonl#line=1"):
+    with pytest.raises(UsageError, match=r"'2' appears twice, at a.jsonl#line=2 and b.jsonl#line=1"):
         read(tmp_path)
     assert len(read(tmp_path, input={"id": ""})) == 3
 
