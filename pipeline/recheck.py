@@ -37,7 +37,7 @@ class Recheck:
     def __init__(self, output: Output, fetch: FetchOptions, read_back: tuple[str, ...] = ()) -> None:
         """`read_back` names the columns that the engine takes from a row's `input`."""
         self._output = output
-        self._fetch = fetch
+        self._fetch = fetch.model_copy(update={"retries": 0})  # the next run looks again at what it cannot read now
         self._read_back = read_back
         self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file, so memory stays flat
         weakref.finalize(self, self._index.close)
@@ -110,7 +110,7 @@ class Recheck:
         for picture, before in zip(record.images, then, strict=True):
             if not (now := schema.address_of(picture)) or not picture.address:
                 continue
-            if picture.page != _page(before):
+            if _page(now) != _page(before):
                 return False
             watched = picture.address in record.fingerprint.files
             if watched or not (same_columns or (now == before and redact_address(picture.address) == picture.address)):

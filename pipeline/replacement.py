@@ -12,17 +12,22 @@ from pipeline.keys import Index, entries, keys_of
 from pipeline.manifest import MANIFEST, record_of
 from pipeline.output import LAST_SCORING, Output, run_of
 from pipeline.ownership import remove_derived
+from pipeline.result import RunFailedError
+from stages.address import redact
+from stages.errors import first_line
 
 _REST = 20  # times as long as a pass took, before the next
 
 
 def recover(output: Output) -> int:
     """Completes what an earlier run left half done. Returns how many results that moved to `replaced/`."""
-    upkeep.finish_merge(output)
-    if not (note := Replacement.load(output)):
-        return 0
-    replacer = Replacer(output, note)
-    replacer.finish()
+    try:
+        upkeep.finish_merge(output)
+        if not (note := Replacement.load(output)):
+            return 0
+        (replacer := Replacer(output, note)).finish()
+    except OSError as error:
+        raise RunFailedError(f"cannot complete the last run's changes: {redact(first_line(error))}") from None
     return replacer.moved
 
 

@@ -16,6 +16,7 @@ from pipeline.evaluation.score import score
 from pipeline.job import Job
 from pipeline.output import Output
 from pipeline.report.page import report
+from pipeline.result import RunFailedError
 from stages.errors import UsageError
 from tests.chats import encoded, picture
 from tests.echo import manifest, stored, write_jsonl
@@ -163,6 +164,17 @@ def test_an_interrupted_run_leaves_each_id_once_for_any_reader(run, overwrite):
     replies = {name: row["response"][0] for name, row in stored(run.out).items()}
     assert replies == {"a": "r", "b": "r"} | ({} if overwrite else {"c": "q"})
     assert (manifest(run.out)["status"], run({"question": "r"})) == ("interrupted", 1)
+
+
+def test_results_stay_in_data_for_as_long_as_replaced_cannot_be_written(run):
+    run()
+    (run.out / "replaced").write_text("in the way")
+    for _ in range(2):
+        with pytest.raises(RunFailedError, match="File exists"):
+            run({"question": "r"})
+    assert len(on_disk(run.out)) == 5
+    (run.out / "replaced").unlink()
+    assert (run({"question": "r"}), len(stored(run.out)), len(stored(run.out, "replaced"))) == (1, 3, 3)
 
 
 def test_results_in_replaced_alone_still_hold_the_folder_to_its_settings(run):

@@ -35,8 +35,8 @@ _folders = count()
 def bucket():
     with s3_server() as server, cluster._environment(server.environment):
         s3fs.S3FileSystem.clear_instance_cache()  # its clients keep the address of another module's server
-        s3fs.S3FileSystem().mkdir("bucket")
-        yield "s3://bucket"
+        s3fs.S3FileSystem().mkdir("readers")
+        yield "s3://readers"
         s3fs.S3FileSystem.clear_instance_cache()
 
 
