@@ -52,9 +52,12 @@ def _download_reporter(status: Status) -> type:
 
     class Reporter(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": False, "file": io.StringIO()})
+            # With tqdm's throttling, the last update before a download stalls would never be shown.
+            unthrottled = {"disable": False, "file": io.StringIO(), "mininterval": 0, "miniters": 1}
+            super().__init__(*arguments, **options | unthrottled)
             if self.unit == "B":
                 bars.append(self)
+                self.display()
 
         def display(self, *_: Any, **__: Any) -> None:
             # The hub may have two bars, for the bytes that were received and for those that were written.
