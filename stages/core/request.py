@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stages.core.generation import GenerationOptions
@@ -33,7 +34,6 @@ class Tile:
 class Chunk(NamedTuple):
     key: bytes  # a hash of all the tokens and pixels up to its end
     end: int  # tokens up to its end
-    tiles: int  # likewise
 
 
 class Candidate(NamedTuple):
@@ -57,3 +57,12 @@ class Request:
     reply_start: str = ""
     candidates: list[Candidate] = field(default_factory=list)  # replies to rank, in place of generating one
     payload: Any = None  # for vLLM or a server, in its own form
+    image_token_id: int | None = None
+    image_key: bytes = b""  # a hash of all its images
+
+    @property
+    def units(self) -> list[Tile]:
+        """What the vision tower encodes one at a time. Image inputs that do not come apart count as one tile."""
+        if self.layout is Layout.OPAQUE and self.image_tokens:
+            return [Tile(self.image_key, np.empty(0), self.image_tokens)]
+        return self.tiles

@@ -7,20 +7,21 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from stages.core.cache import SizedCache
+from stages.core.errors import first_line
 from stages.core.meter import Meter
 from stages.core.record import Reply
-from stages.core.request import Layout, Request
-from stages.engines.base import BaseEngine
+from stages.core.request import Request
+from stages.engines.base import BaseEngine, EngineDiedError
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.engines.stopping import Stopping
-from stages.engines.transformers import internals
 from stages.engines.transformers.batching.constraint import Constraint
 from stages.engines.transformers.batching.continuous import ContinuousBatching
 from stages.engines.transformers.batching.eligibility import fast_runner
@@ -28,9 +29,10 @@ from stages.engines.transformers.batching.fallback import PaddedBatches
 from stages.engines.transformers.batching.next_token import NextToken
 from stages.engines.transformers.batching.sampler import Sampler
 from stages.engines.transformers.batching.sequence import Completion, Sequence
-from stages.engines.transformers.model.attention import UnsupportedError
+from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.cpu_kernels import prepack
 from stages.engines.transformers.model.loading import load_model, load_tokenizer
+from stages.engines.transformers.model.memory_budget import MemoryBudget
 
 _FALLBACK_BATCH = 8
 _REPLY_CACHE_TOKENS = 2**20
@@ -49,14 +51,14 @@ class Engine(BaseEngine):
         self._pad_token = tokenizer.pad_token_id or 0
         self._stopping = Stopping.of(tokenizer, model.generation_config.eos_token_id)
         constraint = Constraint(tokenizer, self._stopping.stop_tokens)
-        self._next_token = NextToken(
-            constraint, Sampler(model.generation_config.repetition_penalty), self._stopping, meter.status
-        )
+        self._max_batch = options.batch_limit(gpu=model.device.type == "cuda")
+        sampler = Sampler(model.generation_config.repetition_penalty, self._max_batch)
+        self._next_token = NextToken(constraint, sampler, self._stopping, meter.status)
         self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._replies: SizedCache[tuple[bytes, str], _CachedReply] = SizedCache(
             _REPLY_CACHE_TOKENS, lambda reply: reply.size
         )
-        self._own_attention = internals.text_attention(model)
+        self._changes = ExitStack()  # the fast path's, to the model
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="engine", daemon=True)
         self._thread.start()
@@ -110,11 +112,10 @@ class Engine(BaseEngine):
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        self._changes.close()
         if self._model and self._model.device.type == "cuda":  # the caller's program may want the memory back
             self._model = None
-            vars(self).pop("_path", None)
-            gc.collect()
-            torch.cuda.empty_cache()
+            self._drop_path()
 
     def _serve(self, ready: Future[None]) -> None:
         # Ray leaves an actor with a share of a CPU one thread. OpenMP keeps this setting for each thread.
@@ -127,6 +128,8 @@ class Engine(BaseEngine):
                 ready.set_result(None)
                 self._loop(unanswered)
         except BaseException as error:  # every caller must hear of it, now or later, or the job would hang
+            if ready.done() and _is_device_fault(error):
+                error = EngineDiedError(f"the GPU failed: {first_line(error)}")
             for future in list(unanswered):
                 future.set_exception(error)
             while late := self._inbox.get():
@@ -140,25 +143,53 @@ class Engine(BaseEngine):
                     return
                 unanswered.add(sequence.done)
                 sequence.done.add_done_callback(unanswered.discard)
-                if sequence.request.layout is Layout.OPAQUE and isinstance(self._path, ContinuousBatching):
-                    self._model.set_attn_implementation({"text_config": self._own_attention})
-                    self._path = self._fall_back("its processor's image inputs cannot be taken apart")
                 self._path.add(sequence)
             start = time.perf_counter()
             self._meter.spend("engine_idle", start - (idle_since or start))
             with self._meter.time("generate"):
-                self._path.step()
+                self._step()
             idle_since = time.perf_counter()
 
-    def _choose_path(self) -> ContinuousBatching | PaddedBatches:
+    def _step(self) -> None:
         try:
-            runner = fast_runner(self._model, self._options, self._meter)
-        except UnsupportedError as reason:
-            return self._fall_back(str(reason))
-        prepack(self._model)
-        max_batch = self._options.batch_limit(gpu=runner.device.type == "cuda")
-        return ContinuousBatching(runner, self._next_token, max_batch, self._meter)
+            self._path.step()
+            return
+        except UnsupportedError as error:
+            reason = str(error)
+        assert isinstance(self._path, ContinuousBatching)
+        unanswered = self._path.unanswered()
+        self._path = self._fall_back(reason)
+        for sequence in unanswered:
+            sequence.restart()
+            self._path.add(sequence)
+
+    def _choose_path(self) -> ContinuousBatching | PaddedBatches:
+        budget = MemoryBudget.of(self._options, self._model.device)
+        try:
+            runner = fast_runner(self._model, self._options, budget, self._changes, self._meter)
+        except UnsupportedError as error:
+            reason = str(error)
+        else:
+            prepack(self._model)
+            return ContinuousBatching(runner, self._next_token, self._max_batch, budget.prefixes, self._meter)
+        return self._fall_back(reason)
 
     def _fall_back(self, reason: str) -> PaddedBatches:
         self._meter.notice(f"This model runs through `generate`, without continuous batching: {reason}.")
+        self._changes.close()
+        self._drop_path()
         return PaddedBatches(self._model, self._pad_token, self._next_token, self._options.max_batch or _FALLBACK_BATCH)
+
+    def _drop_path(self) -> None:
+        """Frees the caches."""
+        vars(self).pop("_path", None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _is_device_fault(error: BaseException) -> bool:
+    """After one, the process's CUDA context is useless. cuBLAS, cuDNN and Triton report it in their own words."""
+    marks = "CUDA error", "CUDA driver error", "cuDNN error", "Triton Error [CUDA]"
+    return isinstance(error, torch.AcceleratorError) or (
+        isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+    )

@@ -20,6 +20,11 @@ def text_attention(model: Any) -> str:
     return model.config.get_text_config()._attn_implementation
 
 
+def set_text_attention(model: Any, name: str) -> None:
+    """The public setter goes by the names of sub-configs, which differ from model to model."""
+    model.config.get_text_config()._attn_implementation_internal = name
+
+
 def position_ids(model: Any, input_ids: Any, inputs: dict[str, Any]) -> Any:
     """A prompt's positions, by the code that `generate` uses."""
     return model._prepare_position_ids_for_generation(input_ids, inputs)

@@ -1,34 +1,20 @@
 """The fast path: rows join and leave the running batch at any step."""
 
 from time import monotonic
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from stages.core.errors import RowError
 from stages.core.meter import Meter
+from stages.engines.transformers.batching.memory_pressure import MemoryPressure
 from stages.engines.transformers.batching.next_token import Choice, NextToken
-from stages.engines.transformers.batching.prefix_cache import PrefixCache
 from stages.engines.transformers.batching.runner import Runner
-from stages.engines.transformers.batching.scheduler import Scheduler
-from stages.engines.transformers.batching.sequence import Sequence, out_of_memory
-from stages.engines.transformers.model.transfer import to_device
+from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE, Pace, Plan, Scheduler
+from stages.engines.transformers.batching.sequence import Sequence
+from stages.engines.transformers.model.anatomy import UnsupportedError
 
-# Filling every slot first gives the largest decode batches, but on a CPU it can take minutes, in which no row ends.
+# Filling the batch first is fastest, but on a CPU it can take minutes, in which each reply gets only a few tokens.
 _LONGEST_PREFILL_SECONDS, _PAUSE_SECONDS = 30, 1
-
-
-class Pace(NamedTuple):
-    prefill_tokens: int
-    refill_share: float  # of the slots, that must be free before a prefill
-    looks_ahead: bool
-
-
-# A GPU ends a prefill of one row long before the host has launched it all, so there rows are gathered first.
-GPU_PACE = Pace(prefill_tokens=8192, refill_share=1 / 8, looks_ahead=True)
-CPU_PACE = Pace(prefill_tokens=1024, refill_share=0, looks_ahead=False)
 
 
 def pace_for(device: torch.device) -> Pace:
@@ -36,16 +22,20 @@ def pace_for(device: torch.device) -> Pace:
 
 
 class ContinuousBatching:
-    def __init__(self, runner: Runner, next_token: NextToken, max_batch: int, meter: Meter) -> None:
+    def __init__(self, runner: Runner, next_token: NextToken, max_batch: int, prefixes: float, meter: Meter) -> None:
+        """`prefixes` is the memory that cached prefixes may hold."""
+        language = runner.language
         self._runner = runner
         self._next_token = next_token
         self._meter = meter
-        self._prefixes = PrefixCache(runner.cache, runner.budget.prefixes)
-        self._pace = pace_for(runner.device)
-        known = self._prefixes.known if runner.budget.prefixes else None
-        self._scheduler = Scheduler(runner.capacity, max_batch, self._pace.prefill_tokens, known)
-        self._ahead: Tensor | None = None  # the running rows' next logits, if that step is already queued
-        self._prefill_seconds = 0.0  # since the last decode step
+        self._pace = pace_for(language.device)
+        idle_pages = 0 if language.has_row_states else -int(-prefixes // language.page_bytes)
+        rows = min(max_batch, language.slots)
+        self._scheduler = Scheduler(language.anatomy.groups, language.pages, idle_pages, rows, self._pace)
+        self._states_limit_rows = rows < max_batch
+        self._pressure = MemoryPressure(self._scheduler, runner.vision, not language.has_row_states, meter)
+        self._unread: tuple[Choice, list[Sequence]] | None = None  # the last step's tokens, still on the device
+        self._prefill_seconds = 0.0  # since the last step with no prompt in it
         self._pause_ends = 0.0
 
     @property
@@ -53,107 +43,79 @@ class ContinuousBatching:
         return not self._scheduler.waiting and not self._scheduler.running
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.full_length <= self._scheduler.capacity:
+        language, request = self._runner.language, sequence.request
+        sequence.spans = two_way.spans(request.token_inputs) if (two_way := language.anatomy.two_way) else []
+        if sequence.full_length <= language.longest and self._scheduler.fits(sequence):
             self._scheduler.add(sequence)
             return
-        message = (
-            f"the prompt and max_new_tokens come to {sequence.full_length:,} tokens, and the KV cache holds "
-            f"{self._scheduler.capacity:,}: raise resources.kv_cache_gb"
-        )
+        message = f"the prompt and max_new_tokens come to {sequence.full_length:,} tokens, "
+        if sequence.full_length > language.longest:
+            message += f"and a row can have {language.longest:,}"
+        else:
+            message += "more than the KV cache holds: raise resources.kv_cache_gb"
         sequence.done.set_exception(RowError("too_long", message))
 
+    def unanswered(self) -> list[Sequence]:
+        return [*self._scheduler.running, *self._scheduler.waiting]
+
     def step(self) -> None:
-        """Fills free slots if rows are waiting, and otherwise gives each running row one token."""
+        """Raises `UnsupportedError` if a row's images turn out not to suit the fast path."""
         start = monotonic()
         paused = start < self._pause_ends and bool(self._scheduler.running)
-        refill = not paused and self._has_room()
-        admitted = self._scheduler.admit() if refill and self._ahead is None else []
-        self._runner.move(self._scheduler.take_moves())
+        plan = self._scheduler.plan(admit=not paused)
+        self._count(plan, paused)
         try:
-            if admitted:
-                self._prefill(admitted)
-                self._prefill_seconds += monotonic() - start
-                if self._prefill_seconds >= _LONGEST_PREFILL_SECONDS:
-                    self._pause_ends = monotonic() + _PAUSE_SECONDS
-            else:
-                self._prefill_seconds = 0
-                self._decode(look_ahead=self._pace.looks_ahead and not refill)
+            self._carry_out(plan)
         except torch.OutOfMemoryError:
             pass  # dealt with below, once the traceback has let go of the step's tensors
         else:
+            self._pressure.step_went_well()
+            seconds = monotonic() - start
+            self._meter.spend("generate.decode", 0 if plan.prefills else seconds)
+            self._prefill_seconds = self._prefill_seconds + seconds if plan.prefills else 0
+            if self._prefill_seconds >= _LONGEST_PREFILL_SECONDS:
+                self._pause_ends = monotonic() + _PAUSE_SECONDS
             return
-        self._shrink(admitted)
+        self._read_tokens()
+        self._pressure.step_ran_out(plan)
 
-    def _has_room(self) -> bool:
-        """Whether rows wait, and enough slots are free for them. If too few are, it counts the cause."""
-        scheduler = self._scheduler
-        if not scheduler.waiting:
-            return False
-        if (slots := scheduler.slots()) - len(scheduler.running) >= max(1, int(slots * self._pace.refill_share)):
-            return True
-        self._meter.count("steps_at_max_batch" if slots == scheduler.max_batch else "steps_with_full_kv_cache")
-        return False
+    def _carry_out(self, plan: Plan) -> None:
+        """The step is queued on the device before the host waits for the last one's tokens, so the device is kept busy.
 
-    def _prefill(self, sequences: list[Sequence]) -> None:
-        width = self._scheduler.width
-        for sequence in sequences:
-            self._prefixes.restore(sequence, width)
-        reused = sum(sequence.stored for sequence in sequences), sum(sequence.stored_tiles for sequence in sequences)
-        logits = self._runner.prefill(sequences, width)
-        self._meter.count("prompt_tokens_reused", reused[0])
-        self._meter.count("tiles_reused", reused[1])
-        for sequence in sequences:
-            self._prefixes.keep(sequence, width)
-        self._take(self._next_token.choose(logits, sequences), sequences)
-
-    def _decode(self, look_ahead: bool) -> None:
-        """With `look_ahead`, the next step is queued before this one's tokens are read, so the device never waits.
-
-        A row that these tokens end has then been fed once too often, within its own slot.
+        A row that those tokens end has then been fed once too often, within its own pages.
         """
-        running, width = self._scheduler.running, self._scheduler.width
-        self._meter.count("decode_steps")
-        self._meter.count("decoded_rows", len(running))
-        with self._meter.time("generate.decode"):
-            logits, self._ahead = self._ahead, None
-            choice = self._next_token.choose(self._runner.decode(running, width) if logits is None else logits, running)
-            ahead = self._runner.decode(running, width, choice.tokens) if look_ahead else None
-            rows = {sequence: row for row, sequence in enumerate(running)}
-            self._take(choice, running, look_ahead)
-            if ahead is not None and running:
-                order = [rows[sequence] for sequence in running]  # the last rows have moved into the freed slots
-                self._ahead = ahead if len(order) == len(rows) else ahead[to_device(np.array(order), ahead.device)]
+        for piece in plan.started:
+            if piece.sequence.request.opaque_inputs and not piece.sequence.request.image_tokens:
+                raise UnsupportedError("its images have no tokens of their own in the prompt")
+        if images := self._runner.prepare(plan):
+            self._read_tokens()
+        if not plan.decodes and not plan.prefills:
+            self._read_tokens()
+            return
+        logits, pieces = self._runner.run(plan, images)
+        self._read_tokens()
+        if sequences := [piece.sequence for piece in pieces if piece.sequence.slot >= 0]:
+            rows = [row for row, piece in enumerate(pieces) if piece.sequence.slot >= 0]
+            choice = self._next_token.choose(logits, sequences, rows)
+            self._runner.language.latest.index_copy_(0, choice.slots, choice.tokens)
+            self._unread = choice, sequences
+        if not self._pace.looks_ahead:
+            self._read_tokens()
 
-    def _take(self, choice: Choice, sequences: list[Sequence], ahead: bool = False) -> None:
-        ended = self._next_token.take(choice, sequences)
-        for sequence in sequences:
-            sequence.keep_step(ahead)
-        for sequence in ended:
-            if sequence.done.exception():
-                self._runner.wipe(sequence, self._scheduler.width)
-                self._prefixes.clear()
-        self._scheduler.release(ended)
+    def _read_tokens(self) -> None:
+        unread, self._unread = self._unread, None
+        for sequence in self._next_token.take(*unread) if unread else []:
+            self._scheduler.release(sequence)
+            if sequence.done.exception():  # its prompt's keys and values may not be finite
+                self._scheduler.prefixes.clear()
 
-    def _shrink(self, admitted: list[Sequence]) -> None:
-        """After running out of memory: halves what was being tried, and puts its rows back in the queue."""
-        scheduler, vision = self._scheduler, self._runner.vision
-        self._meter.count("out_of_memory")
-        self._meter.notice(
-            "The engine ran out of memory, and went on with smaller batches. Lower resources.kv_cache_gb."
-        )
-        self._prefixes.clear()
-        vision.forget()
-        torch.cuda.empty_cache()
-        if len(admitted) > 1 or (admitted and vision.shrink(admitted[0].request.tiles)):
-            if len(admitted) > 1:
-                scheduler.prefill_rows = len(admitted) // 2
-            scheduler.requeue(admitted)
-        elif not admitted and len(scheduler.running) > 1:
-            scheduler.max_batch = len(scheduler.running) // 2
-            scheduler.requeue(scheduler.running[scheduler.max_batch :])
-        elif not (alone := (admitted or scheduler.running)[0]).ran_out_alone:
-            alone.ran_out_alone = True  # once more, now that the caches are empty
-            scheduler.requeue([alone])
-        else:
-            alone.done.set_exception(out_of_memory())
-            scheduler.release([alone])
+    def _count(self, plan: Plan, paused: bool) -> None:
+        meter, scheduler = self._meter, self._scheduler
+        if plan.preempted:
+            meter.count("rows_preempted", plan.preempted)
+        if plan.decodes:
+            meter.count("decode_steps")
+            meter.count("decoded_rows", len(plan.decodes))
+            if scheduler.waiting and not plan.prefills and not paused:
+                by_rows = scheduler.short_of_rows and not self._states_limit_rows
+                meter.count("steps_at_max_batch" if by_rows else "steps_with_full_kv_cache")

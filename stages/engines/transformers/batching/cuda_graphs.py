@@ -7,8 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stages.engines.transformers.batching.scheduler import bucket
-
 # Records what a function does to its tensor, and returns a function that does it again.
 Capture = Callable[[Callable[[Tensor], None], Tensor], Callable[[], None]]
 
@@ -19,10 +17,10 @@ class Graphs:
     """One graph for each bucket of rows, all captured at the start."""
 
     def __init__(self, step: Callable[[Tensor], Tensor], capture: Capture, filler: Tensor, logits: Tensor) -> None:
-        """`step` maps a column of state for each row to logits. `filler` is the column for the rows that are spare."""
+        """`step` maps a `Pack.state` of singles to logits. `filler` is the column for the rows that are spare."""
         self._filler = filler
         self._logits = logits  # [most rows, vocabulary]: all graphs write here, so none holds an output of its own
-        self._sizes = sorted({min(bucket(rows + 1, _FEWEST_ROWS), len(logits)) for rows in range(len(logits))})
+        self._sizes = sorted({min(_bucket(rows + 1), len(logits)) for rows in range(len(logits))})
         self._graphs: dict[int, tuple[Tensor, Callable[[], None]]] = {}
         for rows in reversed(self._sizes):  # the smaller ones then fit into the memory of the first
             state = filler.repeat(1, rows)
@@ -38,6 +36,12 @@ class Graphs:
 
     def _run(self, step: Callable[[Tensor], Tensor], state: Tensor) -> None:
         self._logits[: state.shape[1]] = step(state)
+
+
+def _bucket(rows: int) -> int:
+    """The next of 16, 32, 48, ... 128, 160, 192, 224, 256, 320, ...: few graphs, and few spare rows."""
+    step = max(_FEWEST_ROWS, 1 << max(0, (rows - 1).bit_length() - 3))
+    return -(-rows // step) * step
 
 
 def capture_for(device: torch.device) -> Capture | None:

@@ -1,7 +1,8 @@
-"""Finds out whether the fast path can serve a model."""
+"""Finds out whether the fast path can serve a model, and with which of its optimisations."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
@@ -14,13 +15,16 @@ from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.request import Request
 from stages.engines.options import EngineOptions
-from stages.engines.transformers import internals
 from stages.engines.transformers.batching import cuda_graphs
 from stages.engines.transformers.batching.runner import Runner
+from stages.engines.transformers.batching.scheduler import Pace, Scheduler
 from stages.engines.transformers.batching.sequence import Sequence
-from stages.engines.transformers.model import attention
-from stages.engines.transformers.model.attention import UnsupportedError
+from stages.engines.transformers.model.anatomy import UnsupportedError
+from stages.engines.transformers.model.language_model import LanguageModel
 from stages.engines.transformers.model.memory_budget import MemoryBudget
+from stages.engines.transformers.model.pack import Pack
+from stages.engines.transformers.model.survey import TYPES
+from stages.engines.transformers.model.vision import Vision
 
 # Settings of a checkpoint's that change `generate`'s greedy choice, and that our sampler does not apply.
 _GENERATE_ONLY = (
@@ -34,35 +38,26 @@ _GENERATE_ONLY = (
     "sequence_bias",
     "suppress_tokens",
 )
-_PROBE_LENGTH = 8
+# Two rows, as prompt and reply. They make a step of prompts, one of a reply and a prompt's rest, and one of replies.
+_PROBES = [([*range(20, 31)], [31, 32]), ([*range(40, 57)], [57])]
+_PROBE_PACE = Pace(step_tokens=24, gather=0, looks_ahead=False)
 
 
-def fast_runner(model: Any, options: EngineOptions, meter: Meter) -> Runner:
-    """Switches the model to our attention, or raises `UnsupportedError` and leaves it as it was."""
+def fast_runner(model: Any, options: EngineOptions, budget: MemoryBudget, changes: ExitStack, meter: Meter) -> Runner:
+    """Raises `UnsupportedError` if there can be none. Either way, closing `changes` puts the model back as it was."""
     _check_config(model)
-    ids = list(range(20, 20 + _PROBE_LENGTH))
-    takes = inspect.signature(model.forward).parameters
-    extras = {name: np.zeros(len(ids), np.int64) for name in ("token_type_ids", "mm_token_type_ids") if name in takes}
-    before = internals.text_attention(model)
+    max_batch = options.batch_limit(gpu=model.device.type == "cuda")
     try:
-        inputs = {
-            name: torch.tensor(row, device=model.device)[None] for name, row in {"input_ids": ids, **extras}.items()
-        }
-        expected = model(**inputs, use_cache=False).logits[0, -1]
-        model.set_attn_implementation({"text_config": attention.NAME})
-        runner = Runner(model, MemoryBudget.of(options, model.device), meter)
-        if runner.capacity >= len(ids) and not close(_in_steps(runner, ids, extras), expected):
+        rows = [torch.tensor([prompt + reply], device=model.device) for prompt, reply in _PROBES]
+        expected = torch.stack([_own_logits(model, row) for row in rows])
+        language = LanguageModel(model, changes, max_batch, budget.kv_cache)
+        runner = Runner(language, Vision(model, budget.features, meter), meter)
+        if not close(_probe(runner, with_types=False), expected):
             raise UnsupportedError("its logits over our cache differ from its own")
-    except (UnsupportedError, AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
-        model.set_attn_implementation({"text_config": before})
+    except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
         raise UnsupportedError(first_line(error)) from error
-    if has_fused_attention(runner.device) and runner.capacity >= len(ids):
-
-        def check() -> None:
-            if not close(_in_steps(runner, ids, extras), expected):
-                raise RuntimeError("its logits differ from the model's own")
-
-        _speed_up(runner, options, expected, check, meter)
+    if has_fused_attention(model.device):
+        _speed_up(runner, options, meter)
     return runner
 
 
@@ -70,25 +65,37 @@ def has_fused_attention(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _speed_up(runner: Runner, options: EngineOptions, logits: Tensor, check: Callable[[], None], meter: Meter) -> None:
-    """Turns on the fused kernel and then the graphs, each only if it builds and passes the check."""
+def _speed_up(runner: Runner, options: EngineOptions, meter: Meter) -> None:
+    """Turns on the kernel and then the graphs, each only if it builds and gives the logits of plain attention."""
+    language, plain = runner.language, _probe(runner, with_types=True)
+
+    def check() -> None:
+        if not close(_probe(runner, with_types=True), plain):
+            raise RuntimeError("its logits differ from those of plain attention")
+
     try:
-        runner.fused = import_module("stages.engines.transformers.model.fused_attention")
+        if language.anatomy.sparse or language.anatomy.biased:
+            raise UnsupportedError("the kernel has no sparse attention and no position bias")
+        language.fused = import_module("stages.engines.transformers.model.fused_attention").FusedAttention
         check()
     except Exception as error:  # Triton, its compilers and the system's C compiler each have errors of their own
-        runner.fused = None
+        language.fused = None
         meter.notice(
             f"Attention runs without its Triton kernel or CUDA graphs, and so far more slowly: {first_line(error)}"
         )
         return
-    if options.cuda_graphs and (capture := cuda_graphs.capture_for(runner.device)):
+    if options.cuda_graphs and (capture := cuda_graphs.capture_for(language.device)):
         try:
-            buffer = logits.new_empty(options.batch_limit(gpu=True), len(logits))
-            runner.graphs = cuda_graphs.Graphs(runner.fused_step, capture, runner.filler_state(), buffer)
+            logits = plain.new_empty(language.slots, plain.shape[1])
+            runner.graphs = cuda_graphs.Graphs(_decode_step(language), capture, runner.filler(), logits)
             check()
         except RuntimeError as error:
             runner.graphs = None
             meter.notice(f"The decode step runs without a CUDA graph, and so more slowly: {first_line(error)}.")
+
+
+def _decode_step(language: LanguageModel) -> Callable[[Tensor], Tensor]:
+    return lambda state: language(Pack(state, np.zeros(state.shape[1], np.int64), []))
 
 
 def close(logits: Tensor, expected: Tensor) -> bool:
@@ -98,30 +105,40 @@ def close(logits: Tensor, expected: Tensor) -> bool:
 
 
 def _check_config(model: Any) -> None:
-    text = model.config.get_text_config()
     if len({weight.device for weight in model.parameters()}) > 1:
         raise UnsupportedError("its layers lie on several devices")
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
-    if others := set(getattr(text, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has layers of type {', '.join(sorted(others))}")
-    if not {"mm_encoder_outputs", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys():
+    takes = inspect.signature(model.forward).parameters
+    if "mm_encoder_outputs" not in takes:
         raise UnsupportedError("its forward takes no ready image features")
-    if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
+    if "position_ids" not in takes:
+        raise UnsupportedError("its forward takes no positions")
+    if "'longrope'" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
         raise UnsupportedError("its rotary positions depend on the longest row of a batch")
     if settings := [name for name in _GENERATE_ONLY if getattr(model.generation_config, name, None)]:
         raise UnsupportedError(f"its generation config sets {', '.join(settings)}")
 
 
-def _in_steps(runner: Runner, ids: list[int], extras: dict[str, Any]) -> Tensor:
-    """The last logits, by way of a prefill, a prefill on top of that, and a decode step."""
-    sequence = Sequence(Request("", ids, GenerationOptions()), slot=0)
-    for end in (len(ids) // 2, len(ids) - 1):
-        token_inputs = {name: row[:end] for name, row in extras.items()}
-        sequence.request = Request("", ids[:end], GenerationOptions(), token_inputs=token_inputs)
-        runner.prefill([sequence], len(ids))
-        sequence.stored = end
-    sequence.tokens = ids[-1:]
-    logits = runner.decode([sequence], len(ids))[0]
-    runner.wipe(sequence, len(ids))
-    return logits
+def _own_logits(model: Any, ids: Tensor) -> Tensor:
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, -1]
+
+
+def _probe(runner: Runner, with_types: bool) -> Tensor:
+    """The logits after each probe's last token, by way of the scheduler and the cache."""
+    language = runner.language
+    two_way = language.anatomy.two_way if with_types else None
+    scheduler = Scheduler(language.anatomy.groups, language.pages, 0, len(_PROBES), _PROBE_PACE)
+    replies = {}
+    for prompt, reply in _PROBES:
+        types = {two_way.input: np.resize(TYPES, len(prompt))} if two_way else {}
+        sequence = Sequence(Request("", prompt, GenerationOptions(max_new_tokens=len(reply) + 1), token_inputs=types))
+        sequence.spans = two_way.spans(types) if two_way else []
+        scheduler.add(sequence)
+        replies[sequence] = iter(reply)
+    last = {}
+    while (plan := scheduler.plan()).decodes or plan.prefills:
+        for logits, piece in zip(*runner.run(plan, runner.prepare(plan)), strict=True):
+            last[piece.sequence] = logits.clone()
+            language.latest[piece.slot] = next(replies[piece.sequence], 0)
+    return torch.stack([last[sequence] for sequence in replies])

@@ -16,6 +16,7 @@ from stages.engines.transformers.model import tiles
 from stages.engines.transformers.model.vision import mismatch
 
 _MISMATCH = re.compile(r"features and image tokens do not match\W+tokens:? (\d+)\W+features:? (\d+)")
+_PATIENCE = 16  # batches that must go well before one that ran out of memory is tried at twice its size
 
 
 class PaddedBatches:
@@ -23,7 +24,8 @@ class PaddedBatches:
         self._model = model
         self._pad_token = pad_token
         self._next_token = next_token
-        self._max_batch = max_batch
+        self._max_batch = self._full_batch = max_batch
+        self._calm_batches = 0
         self._waiting: list[Sequence] = []
         self._images_have_worked = False
 
@@ -41,6 +43,9 @@ class PaddedBatches:
         self._waiting = [sequence for sequence in self._waiting if sequence not in batch]
         try:
             self._answer(batch)
+            self._calm_batches += 1
+            if self._calm_batches % _PATIENCE == 0:
+                self._max_batch = min(2 * self._max_batch, self._full_batch)
             return
         except torch.OutOfMemoryError:
             unanswered = [sequence for sequence in batch if not sequence.done.done()]
@@ -48,7 +53,7 @@ class PaddedBatches:
         if len(batch) == 1:
             batch[0].done.set_exception(out_of_memory())
             return
-        self._max_batch = len(batch) // 2
+        self._max_batch, self._calm_batches = len(batch) // 2, 0
         for sequence in unanswered:
             sequence.restart()
         self._waiting[:0] = unanswered
@@ -72,9 +77,9 @@ class PaddedBatches:
     def _generate(self, batch: list[Sequence]) -> None:
         def choose(_ids: Tensor, scores: Tensor) -> Tensor:
             """Leaves `generate` no token but the one that our sampler picks."""
-            rows = [row for row, sequence in enumerate(batch) if not sequence.done.done()]
-            if rows:
-                self._next_token(scores[rows], [batch[row] for row in rows])
+            if rows := [row for row, sequence in enumerate(batch) if not sequence.done.done()]:
+                going = [batch[row] for row in rows]
+                self._next_token.take(self._next_token.choose(scores, going, rows), going)
             chosen = [self._pad_token if sequence.done.done() else sequence.tokens[-1] for sequence in batch]
             return torch.full_like(scores, -torch.inf).scatter_(
                 1, torch.tensor(chosen, device=scores.device)[:, None], 0
@@ -83,6 +88,8 @@ class PaddedBatches:
         def ended(ids: Tensor, _scores: Tensor, **_: Any) -> Tensor:
             return torch.tensor([sequence.done.done() for sequence in batch], device=ids.device)
 
+        for slot, sequence in enumerate(batch):
+            sequence.slot = slot
         self._model.generate(
             **padded_inputs([sequence.request for sequence in batch], self._model, self._pad_token),
             max_new_tokens=max(sequence.request.options.max_new_tokens for sequence in batch),

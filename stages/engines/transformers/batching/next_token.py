@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stages.core.errors import RowError
 from stages.core.meter import Status
+from stages.core.record import FinishReason
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.batching.constraint import Constraint
 from stages.engines.transformers.batching.sampler import NOT_FINITE, Sampler
@@ -18,6 +19,7 @@ from stages.engines.transformers.model.transfer import to_device, to_host
 
 class Choice(NamedTuple):
     tokens: Tensor  # on the device, ready to be fed to the model
+    slots: Tensor  # of their rows
     read_tokens: Callable[[], list[int]]
     read_logprobs: Callable[[], list[float]]
 
@@ -29,36 +31,37 @@ class NextToken:
         self._sampler = sampler
         self._stopping = stopping
 
-    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sequence]:
-        """Returns the sequences that ended."""
-        return self.take(self.choose(logits, sequences), sequences)
-
-    def choose(self, logits: Tensor, sequences: list[Sequence]) -> Choice:
-        """Queues the sampling on the device, and waits for nothing."""
-        logits = self._constraint(logits, sequences)
-        tokens = self._sampler(logits, sequences)
-        if any(sequence.forced for sequence in sequences):
-            forced = to_device(
-                np.array([s.forced[len(s.tokens)] if s.forced else -1 for s in sequences]), tokens.device
-            )
-            tokens = torch.where((forced >= 0) & (tokens != NOT_FINITE), forced, tokens)
+    def choose(self, logits: Tensor, sequences: list[Sequence], rows: list[int]) -> Choice:
+        """Queues the sampling on the device, and waits for nothing. `rows` are the sequences' rows of `logits`."""
+        places = to_device(np.array([rows, [sequence.slot for sequence in sequences]]), logits.device)
+        logits, slots = logits if len(rows) == len(logits) else logits[places[0]], places[1]
+        unusual = [sequence for sequence in sequences if sequence.unusual]
+        logits = self._constraint(logits, sequences) if unusual else logits
+        tokens = self._sampler(logits, sequences, slots)
+        if any(sequence.forced for sequence in unusual):
+            forced = np.array([s.forced[len(s.tokens)] if s.forced else -1 for s in sequences])
+            wanted = to_device(forced, tokens.device)
+            tokens = torch.where((wanted >= 0) & (tokens != NOT_FINITE), wanted, tokens)
         valid = tokens.clamp(min=0)
-        if any(sequence.request.options.logprobs for sequence in sequences):
-            return Choice(
-                valid, to_host(tokens), to_host(logits.float().log_softmax(-1).gather(1, valid[:, None])[:, 0])
-            )
-        return Choice(valid, to_host(tokens), lambda: [0] * len(sequences))
+        if any(sequence.request.options.logprobs for sequence in unusual):
+            logprobs = logits.float().log_softmax(-1).gather(1, valid[:, None])[:, 0]
+            return Choice(valid, slots, to_host(tokens), to_host(logprobs))
+        return Choice(valid, slots, to_host(tokens), lambda: [0] * len(sequences))
 
     def take(self, choice: Choice, sequences: list[Sequence]) -> list[Sequence]:
         """Waits for the tokens, and appends them. Returns the sequences that ended."""
+        ended = []
         for sequence, token, logprob in zip(sequences, choice.read_tokens(), choice.read_logprobs(), strict=True):
             try:
-                self._extend(sequence, token, logprob)
+                if reason := self._extend(sequence, token, logprob):
+                    sequence.done.set_result((sequence.tokens, reason, sequence.logprob))
+                    ended.append(sequence)
             except RowError as error:
                 sequence.done.set_exception(error)
-        return [sequence for sequence in sequences if sequence.done.done()]
+                ended.append(sequence)
+        return ended
 
-    def _extend(self, sequence: Sequence, token: int, logprob: float) -> None:
+    def _extend(self, sequence: Sequence, token: int, logprob: float) -> FinishReason | None:
         if token == NOT_FINITE:
             raise RowError("overflow", "the model's logits are not finite; try model.dtype bfloat16 or float32")
         if matcher := sequence.matcher:
@@ -71,7 +74,5 @@ class NextToken:
         sequence.tokens.append(token)
         sequence.logprob += logprob
         if sequence.forced:
-            if len(sequence.tokens) == len(sequence.forced):
-                sequence.done.set_result((sequence.tokens, "stop", sequence.logprob))
-        elif reason := self._stopping.reason(sequence.request, sequence.tokens):
-            sequence.done.set_result((sequence.tokens, reason, sequence.logprob))
+            return "stop" if len(sequence.tokens) == len(sequence.forced) else None
+        return self._stopping.reason(sequence.request, sequence.tokens)

@@ -1,146 +1,159 @@
-"""Runs the model's own `forward` over the KV cache: packed prefills, and decode steps."""
+"""Carries out the scheduler's plans: packs a step's tokens, and runs the model's own `forward` over them."""
 
 import inspect
-import math
-from itertools import accumulate
-from types import ModuleType
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stages.core.errors import UsageError
 from stages.core.meter import Meter
-from stages.core.request import Tile
-from stages.core.units import GIB
+from stages.core.request import Array, Request
 from stages.engines.transformers import internals
 from stages.engines.transformers.batching.cuda_graphs import Graphs
-from stages.engines.transformers.batching.scheduler import Move
+from stages.engines.transformers.batching.scheduler import Piece, Plan
 from stages.engines.transformers.batching.sequence import Sequence
-from stages.engines.transformers.model import attention
-from stages.engines.transformers.model.attention import Segment, UnsupportedError, bands_for
-from stages.engines.transformers.model.memory_budget import MemoryBudget
+from stages.engines.transformers.model.language_model import LanguageModel
+from stages.engines.transformers.model.pack import Pack, Segment
 from stages.engines.transformers.model.transfer import to_device
-from stages.engines.transformers.model.vision import Vision
+from stages.engines.transformers.model.vision import Features, Share, Vision
 
-_BYTES_WORTH_A_CALL = 2**18  # of padding in one layer: reading so much takes as long as one more call to attention
+_PLACEHOLDERS = ("image_token_id", "video_token_id")
+
+
+@dataclass
+class _Prompt:
+    """What a row's prefill needs, for each token of its prompt and of the reply that it had when it was preempted."""
+
+    columns: Array  # [5 + axes, tokens]: ids, the slot, indices, the two bounds, positions
+    image_tokens: Array  # [tokens + 1]: how many come before each
+    unfinished: dict[bytes, Features] = field(default_factory=dict)
 
 
 class Runner:
-    def __init__(self, model: Any, budget: MemoryBudget, meter: Meter) -> None:
-        self.budget = budget
-        self.fused: ModuleType | None = None  # `fused_attention`, once it has passed its check
+    def __init__(self, language: LanguageModel, vision: Vision, meter: Meter) -> None:
+        self.language = language
+        self.vision = vision
         self.graphs: Graphs | None = None
         self._meter = meter
-        self.model = model
-        self.device: torch.device = model.device
-        self.vision = Vision(model, budget.features, meter)
-        self._takes = set(inspect.signature(model.forward).parameters)
-        self._axes = self.positions([0], {}, []).shape[:-2]  # () for plain positions
-        self.cache = self._allocate()  # [layers, 2, capacity, kv heads, dim]
+        self._takes = inspect.signature(language.model.forward).parameters.keys()
+        self._placeholders = {getattr(language.model.config, name, None) for name in _PLACEHOLDERS}
+        self._prompts: dict[int, _Prompt] = {}  # by slot, as is the next
+        self._rows = np.zeros((1 + language.axes, language.slots + 1), np.int64)  # prompt length; positions - index
 
-    @property
-    def capacity(self) -> int:
-        return self.cache.shape[2] - 1  # the last place takes what a graph's spare rows store
+    def prepare(self, plan: Plan) -> dict[str, Any] | None:
+        """Readies the pages and the new rows' slots. Returns the features of the step's image tokens, if it has any."""
+        self.language.cache.prepare(plan.copies, plan.fresh, plan.entries)
+        if not plan.prefills:
+            return None
+        self.language.clear([piece.slot for piece in plan.started])
+        for piece in plan.started:
+            self._start(piece)
+        plan.prefills.sort(key=lambda piece: (piece.end - piece.start > 1, not piece.start, piece.end))
+        shares = []
+        for sequence, slot, start, end, _ in plan.prefills:
+            prompt = self._prompts[slot]
+            if (first := int(prompt.image_tokens[start])) < (last := int(prompt.image_tokens[end])):
+                shares.append(Share(sequence.request, first, last, prompt.unfinished))
+        if not shares:
+            return None
+        with self._meter.time("generate.vision"):
+            return self.vision.encoder_outputs(shares)
 
-    def move(self, moves: list[Move]) -> None:
-        for source, target, length in moves:
-            stored = self.cache[:, :, source : source + length]
-            self.cache[:, :, target : target + length] = stored.clone() if abs(source - target) < length else stored
+    def run(self, plan: Plan, images: dict[str, Any] | None) -> tuple[Tensor, list[Piece]]:
+        """Returns the logits of the pieces that are sampled, and those pieces. With images, no token may be unread."""
+        if not self.language.fused:  # rows of like lengths then share a call to attention
+            plan.decodes.sort(key=lambda piece: piece.end)
+        if not images:
+            return self._run(plan.decodes, plan.prefills, {})
+        # The model would put image features in the place of any image token, even one that a reply came up with.
+        apart = _split(self._has_placeholder, plan.decodes), _split(self._has_placeholder, plan.prefills)
+        logits, pieces = self._run(*(others for _, others in apart), {"mm_encoder_outputs": images})
+        if not any(strays for strays, _ in apart):
+            return logits, pieces
+        more_logits, more_pieces = self._run(*(strays for strays, _ in apart), {})
+        return torch.cat([logits, more_logits]), pieces + more_pieces
 
-    def wipe(self, sequence: Sequence, width: int) -> None:
-        """Clears a slot. Masked entries are still multiplied, so one that is not finite would spoil later rows."""
-        self.cache[:, :, sequence.slot * width : (sequence.slot + 1) * width] = 0
+    def filler(self) -> Tensor:
+        """The state of one token that belongs to no row."""
+        return to_device(self._state(self._decode_columns([(0, self.language.slots, 0)])), self.language.device)
 
-    def prefill(self, sequences: list[Sequence], width: int) -> Tensor:
-        """Stores what each slot lacks of its prompt. Returns the last positions' logits, [sequences, vocabulary]."""
-        lengths = [sequence.prompt_length - sequence.stored for sequence in sequences]
-        segments = [
-            Segment(end - length, length, sequence.slot * width, sequence.stored)
-            for sequence, length, end in zip(sequences, lengths, accumulate(lengths), strict=True)
-        ]
-        positions = [self.positions(s.request.token_ids, s.request.token_inputs, s.request.tiles) for s in sequences]
-        inputs: dict[str, Any] = {
-            "input_ids": self._pack([s.request.token_ids[s.stored :] for s in sequences]),
-            "position_ids": self._pack([p[..., s.stored :] for p, s in zip(positions, sequences, strict=True)]),
-            "logits_to_keep": self._pack([[segment.offset + segment.length - 1] for segment in segments])[0],
-        }
-        for name in {name for sequence in sequences for name in sequence.request.token_inputs} & self._takes:
-            blank = np.zeros(max(sequence.prompt_length for sequence in sequences), np.int64)
-            rows = [s.request.token_inputs.get(name, blank)[s.stored : s.prompt_length] for s in sequences]
-            inputs[name] = self._pack(rows)
-        if wanted := [tile for sequence in sequences for tile in sequence.request.tiles[sequence.stored_tiles :]]:
-            with self._meter.time("generate.vision"):
-                inputs["mm_encoder_outputs"] = self.vision.encoder_outputs(wanted, sequences[0].request)
-        targets = self._pack([np.arange(s.base + s.past, s.base + s.past + s.length) for s in segments])[0]
-        step = (self.fused.FusedPrefill if self.fused else attention.Prefill)(self.cache, segments, targets)
-        logits = self._forward(step, **inputs)[0]
-        for sequence, position in zip(sequences, positions, strict=True):
-            sequence.first_position = tuple((position[..., -1] + 1).flatten().tolist())
-        return logits
+    def _has_placeholder(self, piece: Piece) -> bool:
+        sequence = piece.sequence
+        start, end = (max(0, index - sequence.prompt_length) for index in (piece.start, piece.end))
+        return any(t in self._placeholders or t == sequence.request.image_token_id for t in sequence.tokens[start:end])
 
-    def decode(self, sequences: list[Sequence], width: int, chosen: Tensor | None = None) -> Tensor:
-        """Feeds the sequences, which fill the first slots, their latest tokens. Returns [sequences, vocabulary].
+    def _run(self, decodes: list[Piece], prefills: list[Piece], inputs: dict[str, Any]) -> tuple[Tensor, list[Piece]]:
+        # -1 stands for the token that the row's last step left on the device.
+        columns = self._decode_columns([(-1, slot, start) for _, slot, start, _, _ in decodes])
+        pasts, device = columns[2], self.language.device
+        if not prefills:
+            state = to_device(self._state(columns), device)
+            return self.graphs(state) if self.graphs else self.language(Pack(state, pasts, [])), decodes
+        wanted, segments, offset = list(range(len(decodes))), [], len(decodes)
+        for _, _, start, end, sampled in prefills:
+            segments.append(Segment(offset, end - start, start))
+            offset += end - start
+            wanted += [offset - 1] * sampled
+        pasts = np.array([*pasts, *(segment.past for segment in segments if segment.length == 1)], np.int64)
+        parts = [columns, *(self._prompts[slot].columns[:, start:end] for _, slot, start, end, _ in prefills)]
+        pack = Pack(to_device(self._state(np.hstack(parts)), device), pasts, segments[len(pasts) - len(decodes) :])
+        for name in {name for piece in prefills for name in piece.sequence.request.token_inputs} & self._takes:
+            values = np.zeros((1, offset), np.int64)
+            for (sequence, _, start, end, _), (first, _, _) in zip(prefills, segments, strict=True):
+                own = sequence.request.token_inputs.get(name, values[0, :0])[start:end]
+                values[0, first : first + len(own)] = own
+            inputs[name] = to_device(values, device)
+        logits = self.language(pack, to_device(np.array(wanted, np.int64), device), **inputs)
+        for piece in prefills:
+            if piece.sampled:
+                del self._prompts[piece.slot]
+        return logits, decodes + [piece for piece in prefills if piece.sampled]
 
-        `chosen` holds newer tokens, that the host has yet to read.
-        """
-        columns = [(s.tokens[-1], s.slot * width, len(s.tokens), s.prompt_length, *s.first_position) for s in sequences]
-        tokens, bases, counts, *firsts = np.array(columns).T
-        stored, *positions = (first + counts - (chosen is None) for first in firsts)
-        state = to_device(np.stack([tokens, bases, stored, *positions]), self.device)
-        if chosen is not None:
-            state[0] = chosen
-        if self.fused:
-            return (self.graphs or self.fused_step)(state)
-        # On a GPU a call costs more than any padding.
-        slack = math.inf if self.device.type == "cuda" else _BYTES_WORTH_A_CALL / self.cache[0, :, 0].nbytes
-        step = attention.Decode(self.cache, width, state[2], bands_for((stored + 1).tolist(), slack))
-        return self._forward(step, input_ids=state[0, :, None], position_ids=state[3:].view(*self._axes, -1, 1))[:, 0]
+    def _decode_columns(self, tokens: list[tuple[int, int, int]]) -> Array:
+        """From each token's id, slot and index, to columns like a prompt's."""
+        ids, slots, index = np.array(tokens, np.int64).reshape(-1, 3).T
+        return np.vstack([ids, slots, index, index, index + 1, index + self._rows[1:, slots]])
 
-    def fused_step(self, state: Tensor) -> Tensor:
-        """`state` is [3 + position axes, rows]: tokens, where the slots start, stored lengths, positions."""
-        assert self.fused
-        step = self.fused.FusedDecode(self.cache, state[1], state[1] + state[2])
-        return self._forward(step, input_ids=state[0, None], position_ids=state[3:].view(*self._axes, 1, -1))[0]
+    def _state(self, columns: Array) -> Array:
+        index, bounds, prompt_lengths = columns[2], columns[3:5], self._rows[0, columns[1]]
+        ranges = [row for reach in self.language.anatomy.reaches for row in reach.ranges(index, bounds, prompt_lengths)]
+        return np.vstack([columns[:3], *ranges, columns[5:]])
 
-    def filler_state(self) -> Tensor:
-        """One column of state for `fused_step`, which touches no slot."""
-        return to_device(np.array([[0, self.capacity, 0, *[0] * math.prod(self._axes)]]).T.copy(), self.device)
+    def _start(self, piece: Piece) -> None:
+        sequence, request = piece.sequence, piece.sequence.request
+        ids = np.array(request.token_ids + sequence.tokens)
+        index, two_way = np.arange(len(ids)), self.language.anatomy.two_way
+        bounds = two_way.bounds(request.token_inputs, len(ids)) if two_way else [index, index + 1]
+        positions = _positions(self.language.model, request)
+        shift = positions[:, -1] + 1 - sequence.prompt_length
+        positions = np.hstack([positions, index[sequence.prompt_length :] + shift[:, None]])
+        self._rows[:, piece.slot] = [sequence.prompt_length, *shift]
+        image_tokens = np.cumsum(np.r_[0, _is_image(sequence, ids)])
+        columns = np.vstack([ids, np.full_like(ids, piece.slot), index, *bounds, positions])
+        self._prompts[piece.slot] = _Prompt(columns, image_tokens)
+        ends = np.cumsum([tile.tokens for tile in request.units])
+        self._meter.count("tiles_reused", int((ends <= image_tokens[piece.start]).sum()))
+        self._meter.count("prompt_tokens_reused", 0 if sequence.tokens else piece.start)
 
-    def positions(self, token_ids: list[int], token_inputs: dict[str, Any], tiles: list[Tile]) -> Any:
-        """A prompt's positions as `generate` would find them: [1, tokens], or [axes, 1, tokens]."""
-        ids = torch.tensor([token_ids])
-        inputs = {name: torch.tensor(values)[None] for name, values in token_inputs.items()}
-        if grids := [tile.grid for tile in tiles if tile.grid]:
-            inputs["image_grid_thw"] = torch.tensor(grids)
-        inputs["attention_mask"] = torch.ones_like(ids)
-        return internals.position_ids(self.model, ids, inputs).cpu().numpy()
 
-    def _forward(self, step: attention.Step, **inputs: Any) -> Tensor:
-        # Without a mask, transformers looks through the positions for packed rows, and waits for the device to do so.
-        unpadded = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-        with attention.during(step):
-            return self.model(**inputs, attention_mask=unpadded, use_cache=False).logits
+def _is_image(sequence: Sequence, ids: Array) -> Array:
+    return (ids == sequence.request.image_token_id) & (np.arange(len(ids)) < sequence.prompt_length)
 
-    def _pack(self, rows: list[Any]) -> Tensor:
-        return to_device(np.atleast_2d(np.concatenate(rows, axis=-1)), self.device)
 
-    def _allocate(self) -> Tensor:
-        survey = attention.Survey()
-        self._forward(survey, input_ids=self._pack([[0]]), position_ids=self._pack([self.positions([0], {}, [])]))
-        layers = self.model.config.get_text_config().num_hidden_layers
-        if survey.layers != list(range(layers)) or len(survey.shapes) != 1:
-            raise UnsupportedError("its layers do not all keep keys and values of one shape")
-        ((heads, dim),) = survey.shapes
-        dtype = self.model.dtype
-        shape = layers, 2, 1 + int(self.budget.kv_cache) // (layers * 2 * heads * dim * dtype.itemsize), heads, dim
-        try:
-            if self.device.type == "cuda":
-                return torch.zeros(shape, dtype=dtype, device=self.device)
-            # numpy's zeros take up memory only as they are written to.
-            return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise UsageError(
-                f"resources.kv_cache_gb: {self.budget.kv_cache / GIB:.1f} GB do not fit beside the model"
-            ) from None
+def _positions(model: Any, request: Request) -> Array:
+    """[axes, tokens]: a prompt's positions as `generate` would find them."""
+    ids = torch.tensor([request.token_ids])
+    inputs = {name: torch.tensor(values)[None] for name, values in request.token_inputs.items()}
+    inputs |= {name: torch.tensor(v) for name, v in request.opaque_inputs.items() if getattr(v, "dtype", 0) == np.int64}
+    if grids := [tile.grid for tile in request.tiles if tile.grid]:
+        inputs["image_grid_thw"] = torch.tensor(grids)
+    inputs["attention_mask"] = torch.ones_like(ids)
+    return internals.position_ids(model, ids, inputs).reshape(-1, ids.shape[1]).numpy()
+
+
+def _split(test: Callable[[Piece], bool], pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+    passed = [piece for piece in pieces if test(piece)]
+    return passed, [piece for piece in pieces if piece not in passed]

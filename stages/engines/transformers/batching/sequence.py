@@ -2,16 +2,26 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from stages.core.errors import RowError
 from stages.core.record import FinishReason
-from stages.core.request import Array, Request
+from stages.core.request import Chunk, Request
+from stages.engines.transformers.model.anatomy import Span
 
 Completion = tuple[list[int], FinishReason, float]  # with the sum of the tokens' log-probabilities, if asked for
+
+
+@dataclass(eq=False)
+class HeldPages:
+    """A row's pages in one group. Those before `first` have left its window."""
+
+    first: int = 0
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
 
 
 @dataclass(eq=False)
@@ -22,33 +32,26 @@ class Sequence:
     forced: list[int] = field(default_factory=list)  # the tokens to take, whatever the model would choose
     logprob: float = 0
     matcher: Any = None  # how far the tokens have come in the reply's grammar
-    slot: int = -1
-    stored: int = 0  # tokens whose keys and values are in the slot
-    stored_tiles: int = 0  # of the prompt's, those that the slot had before its prefill
-    first_position: tuple[int, ...] = ()  # of the first generated token, on each of the model's axes
-    ran_out_alone: bool = False  # it has run out of memory in a batch of one
+    ran_out_alone: bool = False  # it has run out of memory with nothing left to make smaller
 
-    @property
-    def prompt_length(self) -> int:
-        return len(self.request.token_ids)
+    # The scheduler's. They count a step that is planned as done.
+    spans: list[Span] = field(default_factory=list)  # whose tokens see one another, and so go in one step
+    chunks: list[Chunk] = field(default_factory=list)  # those of the request's that can be shared
+    slot: int = -1  # its line in the tables on the device
+    held: list[HeldPages] = field(default_factory=list)  # by group
+    stored: int = 0  # tokens whose keys and values are in its pages
+    room: int = 0  # how many it can store before its pages must change
 
-    @property
-    def full_length(self) -> int:
-        """The most that it can need of the cache."""
-        return self.prompt_length + self.request.options.max_new_tokens
-
-    @cached_property
-    def prompt_vocabulary(self) -> Array:
-        """Each token of the prompt, once."""
-        return np.unique(self.request.token_ids)
-
-    def keep_step(self, ahead: bool = False) -> None:
-        """Counts all but the latest token as stored, and that one too if its step was started `ahead`."""
-        self.stored = self.prompt_length + len(self.tokens) - (not ahead)
+    def __post_init__(self) -> None:
+        options = self.request.options
+        self.sampling = options.repetition_penalty, options.temperature, options.top_k, options.top_p
+        self.unusual = bool(self.forced or options.constrained or options.logprobs)  # a step looks at such rows twice
+        self.prompt_length = len(self.request.token_ids)
+        self.full_length = self.prompt_length + options.max_new_tokens
+        self.length = self.prompt_length  # with its reply so far, and a token that may still be on the device
 
     def restart(self) -> None:
-        self.tokens, self.slot, self.stored, self.stored_tiles = [], -1, 0, 0
-        self.logprob, self.matcher = 0, None
+        self.tokens, self.logprob, self.matcher, self.length = [], 0, None, self.prompt_length
 
 
 def out_of_memory() -> RowError:

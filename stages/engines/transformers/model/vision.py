@@ -1,25 +1,38 @@
-"""Runs the vision tower over tiles, apart from the language model."""
+"""Runs the vision tower apart from the language model, and hands out its features token by token."""
 
+import inspect
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stages.core.cache import SizedCache
-from stages.core.errors import UsageError
 from stages.core.meter import Meter
-from stages.core.request import Request, Tile
+from stages.core.request import Layout, Request, Tile
 from stages.engines.transformers.model import tiles
+from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.cpu_threads import ThreadGroups
+
+# A tile's share of `get_image_features`' output, each [tokens, size]: what replaces its tokens, and then what some
+# models add to their first layers.
+Features = list[Tensor]
+
+
+class Share(NamedTuple):
+    """The image tokens of a row that a step takes, counted among its image tokens alone."""
+
+    request: Request
+    start: int
+    end: int
+    unfinished: dict[bytes, Features]  # keeps the tile that a step ends in, for the next
 
 
 @dataclass(frozen=True)
-class Features:
-    """One tile's share of `get_image_features`' output."""
-
-    main: Tensor
-    deep: list[Tensor]  # for models that also feed the image to their first layers
+class _Batch:
+    request: Request  # one that it is from
+    tiles: list[Tile]
 
 
 def mismatch(tokens: int | str, features: int | str) -> str:
@@ -32,75 +45,94 @@ def mismatch(tokens: int | str, features: int | str) -> str:
 
 class Vision:
     def __init__(self, model: Any, budget: float, meter: Meter) -> None:
-        self._recent: SizedCache[bytes, Features] = SizedCache(
-            budget, lambda features: sum(part.nbytes for part in (features.main, *features.deep))
-        )
+        # Values of `pixel_values` in one call. On a CPU, a small call keeps its activations in the cache.
+        self.batch_values = 2**26 if model.device.type == "cuda" else 2**20
+        self.largest_call = 0  # in values, of the latest step's calls with several tiles
+        self._recent: SizedCache[bytes, Features] = SizedCache(budget, lambda parts: sum(p.nbytes for p in parts))
         self._model = model
         self._meter = meter
-        self._encode = getattr(model, "get_image_features", None) or model.base_model.get_image_features
-        self._hidden_size = model.get_input_embeddings().weight.shape[1]
-        # Values of `pixel_values` in one call. On a CPU, a small call keeps its activations in the cache.
-        self._batch_values = 2**26 if model.device.type == "cuda" else 2**20
-        self._output_type: Any = None
-        self._as_list = False
+        self._encode = getattr(model.base_model, "get_image_features", None) or model.get_image_features
+        self._takes = inspect.signature(self._encode).parameters.keys()
+        self._like: Any = None  # an output of the tower's, without its features
         self._thread_groups = ThreadGroups(torch.get_num_threads() if model.device.type == "cpu" else 1)
 
-    def encoder_outputs(self, wanted: list[Tile], like: Request) -> dict[str, Any]:
+    def encoder_outputs(self, shares: list[Share]) -> dict[str, Any]:
         """What the model's `forward` takes as `mm_encoder_outputs`."""
-        found = {tile.key: known for tile in wanted if (known := self._recent.get(tile.key))}
-        new = list({tile.key: tile for tile in wanted if tile.key not in found}.values())
-        batches = self._batches(new)
-        for batch, outputs in zip(
-            batches, self._thread_groups.map(lambda batch: self._run(batch, like), batches), strict=True
-        ):
-            for tile, encoded in zip(batch, outputs, strict=True):
-                found[tile.key] = encoded
-                self._recent.put(tile.key, encoded)
-        self._meter.count("tiles_reused", len(wanted) - len(new))
-        features = [found[tile.key] for tile in wanted]
-        main = [feature.main for feature in features]
-        output = self._output_type(pooler_output=main if self._as_list else torch.cat(main))
-        if features[0].deep:
-            output.deepstack_features = list(zip(*(feature.deep for feature in features), strict=True))
-        return {"image": output}
+        wanted = [(share, tile, rows) for share in shares for tile, rows in _parts_of(share)]
+        found = {key: features for share in shares for key, features in share.unfinished.items()}
+        found |= {tile.key: known for _, tile, _ in wanted if (known := self._recent.get(tile.key))}
+        new = {tile.key: (share.request, tile) for share, tile, _ in wanted if tile.key not in found}
+        batches = self._batches(list(new.values()))
+        for batch, outputs in zip(batches, self._thread_groups.map(self._run, batches), strict=True):
+            for tile, features in zip(batch.tiles, outputs, strict=True):
+                found[tile.key] = features
+                self._recent.put(tile.key, features)
+        self._meter.count("tiles_reused", sum(tile.key not in s.unfinished for s, tile, _ in wanted) - len(new))
+        for share, tile, rows in wanted:
+            share.unfinished.clear()
+            if rows.stop < tile.tokens:
+                share.unfinished[tile.key] = found[tile.key]
+        layers = zip(*([part[rows] for part in found[tile.key]] for _, tile, rows in wanted), strict=True)
+        return {"image": self._like([torch.cat(layer) for layer in layers])}
 
     def forget(self) -> None:
         self._recent.clear()
 
-    def shrink(self, wanted: list[Tile]) -> bool:
-        """Halves the largest call that these tiles would make, unless they already go one by one."""
-        sizes = [sum(tile.pixels.size for tile in batch) for batch in self._batches(wanted) if len(batch) > 1]
-        if sizes:
-            self._batch_values = max(sizes) // 2
-        return bool(sizes)
-
-    def _batches(self, wanted: list[Tile]) -> list[list[Tile]]:
-        batches: list[list[Tile]] = []
+    def _batches(self, wanted: list[tuple[Request, Tile]]) -> list[_Batch]:
+        batches: list[_Batch] = []
         room = 0
-        for tile in wanted:
-            if tile.pixels.size > room or tile.pixels.shape[1:] != batches[-1][0].pixels.shape[1:]:
-                batches.append([])
-                room = self._batch_values
-            batches[-1].append(tile)
+        for request, tile in wanted:
+            if not 0 < tile.pixels.size <= room or tile.pixels.shape[1:] != batches[-1].tiles[0].pixels.shape[1:]:
+                batches.append(_Batch(request, []))
+                room = self.batch_values
+            batches[-1].tiles.append(tile)
             room -= tile.pixels.size
+        sizes = [sum(tile.pixels.size for tile in batch.tiles) for batch in batches if len(batch.tiles) > 1]
+        self.largest_call = max(sizes, default=0)
         return batches
 
-    def _run(self, batch: list[Tile], like: Request) -> list[Features]:
-        inputs = tiles.join(batch, like, self._model.device)
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        output = self._encode(**inputs, return_dict=True)
-        self._output_type, self._as_list = type(output), not isinstance(output.pooler_output, Tensor)
-        self._meter.count("tiles_encoded", len(batch))
-        mains = _by_tile(output.pooler_output, len(batch))
-        deeps = [_by_tile(layer, len(batch)) for layer in getattr(output, "deepstack_features", None) or []]
-        for tile, main in zip(batch, mains, strict=True):
-            if main.numel() != tile.tokens * self._hidden_size:
-                raise UsageError(mismatch(tile.tokens, main.numel() // self._hidden_size))
+    def _run(self, batch: _Batch) -> list[Features]:
+        model = self._model
+        if batch.request.layout is Layout.OPAQUE:
+            inputs = tiles.model_inputs(batch.request, model.device)
+        else:
+            inputs = tiles.join(batch.tiles, batch.request, model.device)
+        inputs = {name: _in_type(value, model.dtype) for name, value in inputs.items() if name in self._takes}
+        self._like, layers = _taken_apart(self._encode(**inputs, return_dict=True))
+        counts = [tile.tokens for tile in batch.tiles]
+        if any(len(layer) != sum(counts) for layer in layers):
+            raise UnsupportedError(f"it makes {len(layers[0])} image features for {sum(counts)} image tokens")
+        self._meter.count("tiles_encoded", len(counts))
         # Copies, since a view would keep the whole batch alive.
-        return [Features(main.clone(), [deep[index].clone() for deep in deeps]) for index, main in enumerate(mains)]
+        return [[part.clone() for part in parts] for parts in zip(*(one.split(counts) for one in layers), strict=True)]
 
 
-def _by_tile(features: Any, count: int) -> list[Tensor]:
-    if isinstance(features, Tensor):
-        return list(features.chunk(count))
-    return list(features) if len(features) == count else list(torch.cat(list(features)).chunk(count))
+def _parts_of(share: Share) -> list[tuple[Tile, slice]]:
+    """The tiles that the share touches, each with the rows of its features that it takes."""
+    own = share.request.units
+    starts = accumulate((tile.tokens for tile in own), initial=0)
+    return [
+        (tile, slice(max(0, share.start - start), share.end - start))
+        for tile, start in zip(own, starts, strict=False)
+        if start < share.end and start + tile.tokens > share.start
+    ]
+
+
+def _in_type(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _taken_apart(output: Any) -> tuple[Any, Features]:
+    """The features in the tower's output, and a function that makes such an output from others."""
+    parts = [output.pooler_output, *(output.get("deepstack_features") or [])]
+    kind, listed = type(output), [not isinstance(part, Tensor) for part in parts]
+
+    def put_together(layers: Features) -> Any:
+        main, *deep = ([layer] if as_list else layer[None] for layer, as_list in zip(layers, listed, strict=True))
+        return kind(pooler_output=main, **{"deepstack_features": deep} if deep else {})
+
+    flat = [
+        torch.cat([one.flatten(0, -2) for one in (part if as_list else [part])])
+        for part, as_list in zip(parts, listed, strict=True)
+    ]
+    return put_together, flat

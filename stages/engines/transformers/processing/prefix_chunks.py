@@ -1,36 +1,35 @@
 """Cuts a prompt into the pieces by which its KV cache can be shared."""
 
 import hashlib
+from itertools import accumulate
 
 import numpy as np
 
-from stages.core.request import Chunk, Tile
+from stages.core.request import Chunk, Request
 
 _TEXT_TOKENS = 16
 
 
-def chunks_of(token_ids: list[int], tiles: list[Tile], image_token_id: int | None) -> list[Chunk]:
-    """Chunks end after each run of image tokens, which may see one another, and every few tokens of text.
+def chunks_of(request: Request) -> list[Chunk]:
+    """Chunks end after each run of image tokens, and every few tokens of text.
 
     The last token is in none: its logits are needed, so it is always computed.
     """
-    ids = np.array(token_ids)
-    edges = np.flatnonzero(np.diff(ids == image_token_id, prepend=False, append=False)).tolist()
-    ends: list[tuple[int, int]] = []  # with the number of tiles up to there
-    start = used = 0
+    ids = np.array(request.token_ids)
+    is_image = ids == request.image_token_id
+    if request.opaque_inputs and not is_image.any():  # there is no telling which tokens the images change
+        return []
+    edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist()
+    ends, start = [], 0
     for run_start, run_end in [*zip(edges[::2], edges[1::2], strict=True), (len(ids), len(ids))]:
-        ends += [(end, used) for end in range(start + _TEXT_TOKENS, run_start + 1, _TEXT_TOKENS)]
-        left = run_end - run_start
-        while left > 0:
-            left -= tiles[used].tokens
-            used += 1
-        ends.append((start := run_end, used))
-    chunks = [Chunk(b"", 0, 0)]
-    for end, tile_count in ends:
+        ends += [*range(start + _TEXT_TOKENS, run_start + 1, _TEXT_TOKENS), start := run_end]
+    # The pixels' hashes, by the index of the first token that they change.
+    places, offsets = np.flatnonzero(is_image), accumulate((tile.tokens for tile in request.units), initial=0)
+    pixels = [(places[offset], tile.key) for tile, offset in zip(request.units, offsets, strict=False)]
+    chunks = [Chunk(b"", 0)]
+    for end in ends:
         if end < len(ids):
-            last = chunks[-1]
-            pixels = b"".join(tile.key for tile in tiles[last.tiles : tile_count])
-            chunks.append(
-                Chunk(hashlib.sha256(last.key + ids[last.end : end].tobytes() + pixels).digest(), end, tile_count)
-            )
+            key, start = chunks[-1]
+            shown = b"".join(content for first, content in pixels if start <= first < end)
+            chunks.append(Chunk(hashlib.sha256(key + ids[start:end].tobytes() + shown).digest(), end))
     return chunks[1:]

@@ -75,12 +75,11 @@ class Preprocess:
         options = record.generation or self._generation
         if self.context and (room := self.context - len(request.token_ids)) < options.max_new_tokens:
             options = options.model_copy(update={"max_new_tokens": room})
-        chunks = (
-            [] if self._layout is Layout.OPAQUE else chunks_of(request.token_ids, request.tiles, self.image_token_id)
-        )
-        key = hashlib.sha256(repr((prompt, [view.key for view in views])).encode()).digest()
+        image_key = hashlib.sha256(repr([view.key for view in views]).encode()).digest()
+        request = replace(request, image_token_id=self.image_token_id, image_key=image_key)
+        key = hashlib.sha256(image_key + repr(prompt).encode()).digest()
         record.request = replace(
-            request, id=record.id, options=options, chunks=chunks, key=key, reply_start=record.reply_start
+            request, id=record.id, options=options, chunks=chunks_of(request), key=key, reply_start=record.reply_start
         )
 
     def marker_ids(self) -> list[int]:

@@ -1,0 +1,82 @@
+"""The model's own `forward`, over a pack of tokens and our caches."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.core.errors import UsageError
+from stages.core.units import GIB
+from stages.engines.transformers import internals
+from stages.engines.transformers.model import hooks
+from stages.engines.transformers.model.anatomy import Anatomy
+from stages.engines.transformers.model.kv_cache import KVCache
+from stages.engines.transformers.model.pack import SLOT, TOKEN, Pack
+from stages.engines.transformers.model.plain_attention import PlainAttention
+from stages.engines.transformers.model.row_modules import RowModules
+from stages.engines.transformers.model.row_states import RowStates
+from stages.engines.transformers.model.survey import cache_argument, survey
+from stages.engines.transformers.model.transfer import to_device
+
+Attention = Callable[[Anatomy, KVCache, Pack], Callable[[int, hooks.Call], Tensor]]
+
+_FEWEST_PAGES, _FEWEST_SLOTS = 12, 2  # what the start-up check needs
+_LONGEST_ROW = 2**20  # tokens: it bounds the page tables
+
+
+class LanguageModel:
+    def __init__(self, model: Any, changes: ExitStack, max_batch: int, memory: float) -> None:
+        """`changes` puts the model back as it was. `memory` is for the pages and the rows' states, in bytes."""
+        self.model = model
+        self.device: torch.device = model.device
+        self.fused: Attention | None = None
+        self._states = RowStates(model.config)
+        self._cache_argument = cache_argument(model)
+        changes.enter_context(hooks.installed(model))
+        self.anatomy, modules = survey(model, self._states)
+        self._row_modules = RowModules(self._states, modules)
+        changes.enter_context(self._row_modules.installed())
+
+        one = torch.zeros(1, 1, dtype=torch.long)
+        self._position_shape = internals.position_ids(model, one, {"attention_mask": one + 1}).shape[:-1]
+        self.axes = self._position_shape.numel()
+        # Where rows have a state, it gets half of the memory at most.
+        self.slots = max(_FEWEST_SLOTS, min(max_batch, int(memory / 2 / max(1, self._states.bytes_per_row))))
+        self.page_bytes = self.anatomy.page_size * model.dtype.itemsize
+        self.pages = max(_FEWEST_PAGES, int(memory - self.slots * self._states.bytes_per_row) // self.page_bytes)
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_ROW
+        self.longest = min(context, _LONGEST_ROW)
+        try:
+            self.cache = KVCache(self.anatomy, self.pages, self.slots, self.longest, model.dtype, self.device)
+            self._states.resize(self.slots + 1)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise UsageError(f"resources.kv_cache_gb: {memory / GIB:.1f} GB do not fit beside the model") from None
+        self.latest = torch.zeros(self.slots + 1, dtype=torch.long, device=self.device)  # each row's last token
+
+    @property
+    def has_row_states(self) -> bool:
+        """Such a row cannot start from another's prefix, or take a step back."""
+        return bool(self._row_modules.modules)
+
+    def clear(self, slots: list[int]) -> None:
+        if slots and self.has_row_states:
+            self._states.clear(to_device(np.array(slots), self.device))
+
+    def __call__(self, pack: Pack, wanted: Tensor | None = None, **inputs: Any) -> Tensor:
+        """Stores the pack's tokens. Returns the logits of those that are `wanted`, or of all: [tokens, vocabulary]."""
+        state = pack.state
+        self._states.pack = pack
+        if self.anatomy.biased:  # the model then works out its bias for every distance that a row has
+            self._states.keys_before = max([*pack.pasts.tolist(), *(segment.past for segment in pack.segments)])
+        self._row_modules.start(pack)
+        with hooks.during((self.fused or PlainAttention)(self.anatomy, self.cache, pack), wanted):
+            return self.model(
+                input_ids=torch.where(state[TOKEN] < 0, self.latest[state[SLOT]], state[TOKEN])[None],
+                position_ids=state[-self.axes :].view(*self._position_shape, -1),
+                use_cache=True,
+                **{self._cache_argument: self._states},
+                **inputs,
+            ).logits[0]

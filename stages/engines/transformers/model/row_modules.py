@@ -1,0 +1,124 @@
+"""Runs the modules that keep a state for each row. They need a batch of rows, where the others take a pack."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stages.engines.transformers.model.pack import INDEX, SLOT, Pack, Segment
+from stages.engines.transformers.model.row_states import RowStates
+from stages.engines.transformers.model.transfer import to_device
+
+_MOST_PADDING = 1.25
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Neighbouring rows of the pack, padded on the left. Only rows with no past are padded, so their state stays 0."""
+
+    pack: Pack
+    tokens: slice
+    lengths: list[int]
+    longest_row: int  # with its past
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return self.rows(self.pack.state[None, SLOT])[:, -1]
+
+    @cached_property
+    def real(self) -> Tensor | None:
+        """[rows, tokens]: which are not padding."""
+        real = np.arange(max(self.lengths))[::-1] < np.array(self.lengths)[:, None]
+        return None if real.all() else to_device(real, self.pack.state.device)
+
+    @cached_property
+    def padding(self) -> Tensor:
+        """[rows, 1]: how much shorter each row is than the longest."""
+        return self.longest_row - 1 - self.rows(self.pack.state[None, INDEX])[:, -1:]
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """[rows, longest row + 1]: how many tokens come before each column. An indexer takes this as its mask."""
+        return (torch.arange(self.longest_row + 1, device=self.padding.device) - self.padding).clamp(min=0)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        width = max(self.lengths)
+        places = [np.arange(row * width - length, row * width) for row, length in enumerate(self.lengths, 1)]
+        return to_device(np.concatenate(places), self.pack.state.device)
+
+    def rows(self, value: Any) -> Any:
+        """From [1, tokens, ...] to [rows, tokens, ...]. Anything else is left as it is."""
+        if isinstance(value, tuple):
+            return tuple(map(self.rows, value))
+        if not isinstance(value, Tensor) or value.shape[:2] != (1, self.pack.state.shape[1]):
+            return value
+        own = value[0, self.tokens]
+        if self.real is not None:
+            own = own.new_zeros(self.real.numel(), *own.shape[1:]).index_copy_(0, self._places, own)
+        return own.unflatten(0, (len(self.lengths), -1))
+
+    def packed(self, rows: Tensor) -> Tensor:
+        return rows.flatten(0, 1) if self.real is None else rows.flatten(0, 1).index_select(0, self._places)
+
+
+class RowModules:
+    def __init__(self, states: RowStates, modules: dict[Any, bool]) -> None:
+        """`modules` says of each whether it is an indexer."""
+        self.modules = modules
+        self._states = states
+        self._batches: list[_Batch] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        for module, indexer in self.modules.items():
+            names = list(inspect.signature(module.forward).parameters)
+            module.forward = partial(self._run, module.forward, names, indexer)
+        try:
+            yield
+        finally:
+            for module in self.modules:
+                del module.forward
+
+    def start(self, pack: Pack) -> None:
+        if not self.modules:
+            return
+        singles = _Batch(pack, slice(pack.singles), [1] * pack.singles, int(pack.pasts.max(initial=0)) + 1)
+        self._batches = [singles] if pack.singles else []
+        for group in _groups(pack.segments):
+            tokens, lengths = slice(group[0].offset, group[-1].offset + group[-1].length), [s.length for s in group]
+            self._batches.append(_Batch(pack, tokens, lengths, group[0].past + max(lengths)))
+
+    def _run(self, forward: Callable[..., Any], names: list[str], indexer: bool, *given: Any, **named: Any) -> Tensor:
+        arguments, outputs = dict(zip(names, given, strict=False)) | named, []
+        for batch in self._batches:
+            masks = {name: batch.counts if indexer else batch.real for name in names if name.endswith("mask")}
+            self._states.lend(batch.slots)
+            output = forward(**{name: batch.rows(value) for name, value in arguments.items()} | masks)
+            self._states.take_back()
+            if indexer:  # from columns of the padded batch to indices in the row
+                output = torch.where(output < 0, -1, output - batch.padding[..., None])
+            outputs.append(batch.packed(output))
+        if indexer:
+            picks = max(output.shape[1] for output in outputs)
+            outputs = [pad(output, (0, picks - output.shape[1]), value=-1) for output in outputs]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+
+
+def _groups(segments: list[Segment]) -> list[list[Segment]]:
+    groups: list[list[Segment]] = []
+    for segment in segments:
+        lengths = [other.length for other in (*groups[-1], segment)] if groups else []
+        fresh = groups and not segment.past and not groups[-1][0].past
+        if fresh and max(lengths) * len(lengths) <= _MOST_PADDING * sum(lengths):
+            groups[-1].append(segment)
+        else:
+            groups.append([segment])
+    return groups

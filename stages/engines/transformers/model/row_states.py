@@ -1,0 +1,121 @@
+"""The state that some layers keep for each row beside keys and values: recurrent, convolutional, or an indexer's.
+
+`RowStates` is the cache that the model is given. It passes keys and values straight on to our attention.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+from stages.engines.transformers.model.kv_cache import zeros
+from stages.engines.transformers.model.pack import INDEX, Pack
+
+_Key = tuple[str, int, int | str]  # the kind of state, the layer, and which of the layer's
+
+
+class RowStates(DynamicCache):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        self.pack: Pack | None = None
+        self.keys_before = 0  # how many keys the model is to think that there are before the pack
+        self._states: dict[_Key, Tensor] = {}  # [slots, ...], made when the model first asks for each
+        self._indexed: dict[tuple[int, str], Tensor] = {}  # [slots, keys, dim]: an indexer's, for the longest row
+        self._count = 1
+        self._slots: Any = None  # those of the rows at hand
+        self._lent: dict[_Key, Tensor] = {}  # their states, which a layer may change in place
+        self._kinds: set[str] = set()
+
+    @property
+    def bytes_per_row(self) -> int:
+        return sum(state[0].nbytes for state in self._states.values())
+
+    def resize(self, slots: int) -> None:
+        self._count, self._indexed = slots, {}
+        self._states = {key: zeros((slots, *s.shape[1:]), s.dtype, s.device) for key, s in self._states.items()}
+
+    def clear(self, slots: Tensor) -> None:
+        """A state of zeros is that of a row with no tokens yet."""
+        for state in self._states.values():
+            state.index_fill_(0, slots, 0)
+
+    def lend(self, slots: Tensor) -> None:
+        self._slots, self._lent = slots, {}
+
+    def take_back(self) -> set[str]:
+        """Stores the rows' new states. Returns the kinds of state that were used since the last call."""
+        for key, state in self._lent.items():
+            self._states[key].index_copy_(0, self._slots, state.to(self._states[key].dtype))
+        kinds, self._lent, self._kinds = self._kinds, {}, set()
+        return kinds
+
+    def _get(self, key: _Key) -> Tensor | None:
+        if key not in self._lent and key in self._states:
+            self._lent[key] = self._states[key].index_select(0, self._slots)
+        return self._lent.get(key)
+
+    def _put(self, key: _Key, state: Tensor) -> Tensor:
+        if key not in self._states:
+            self._states[key] = state.new_zeros(self._count, *state.shape[1:])
+        self._lent[key] = state
+        self._kinds.add(key[0])
+        return state
+
+    # The rest is transformers' interface.
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int | None = None) -> Any:
+        """A layer that asks adds this to 0, 1, 2, ... for its tokens' indices, so it gets one number for each."""
+        if layer_idx is None or self.pack is None:
+            return 0
+        index = self.pack.state[INDEX]
+        return index - torch.arange(len(index), device=index.device)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.keys_before
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.keys_before + query_length, 0
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        pass
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._get(("conv", layer_idx, state_idx))
+
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int, **_: Any
+    ) -> Tensor:
+        before = self.get_conv_state(layer_idx, state_idx)
+        whole = pad(conv_states, (conv_kernel_size, 0)) if before is None else torch.cat([before, conv_states], -1)
+        self._put(("conv", layer_idx, state_idx), whole[..., -conv_kernel_size:])
+        return whole
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._get(("recurrent", layer_idx, state_idx))
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
+        return self._put(("recurrent", layer_idx, state_idx), recurrent_states)
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
+        return self._get(("tail", layer_idx, name))
+
+    def update_compressed_states(
+        self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int, group_size: int = 1,
+        name: str = "indexer", tail: Tensor | None = None, **_: Any,
+    ) -> Tensor:  # fmt: skip
+        """Appends keys that each stand for `group_size` tokens. `attention_mask` is the running count of tokens."""
+        self._kinds.add("indexer")
+        if tail is not None:
+            self._put(("tail", layer_idx, name), tail)
+        needed = -(-(attention_mask.shape[1] - 1) // group_size)
+        keys = self._indexed.get((layer_idx, name), states.new_zeros(self._count, 0, states.shape[2]))
+        if keys.shape[1] < needed:
+            keys = self._indexed[layer_idx, name] = pad(keys, (0, 0, 0, needed + needed // 4 - keys.shape[1]))
+        first = attention_mask[:, -query_length - 1, None] // group_size
+        keys[self._slots[:, None], first + torch.arange(states.shape[1], device=keys.device)] = states
+        return keys[self._slots, :needed]

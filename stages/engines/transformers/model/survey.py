@@ -1,0 +1,99 @@
+"""Finds a model's anatomy by watching one forward pass, so that no architecture is known by name."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.core.request import Array
+from stages.engines.transformers.model import hooks
+from stages.engines.transformers.model.anatomy import Anatomy, Layer, Reach, TwoWay, UnsupportedError
+from stages.engines.transformers.model.hooks import Call, MaskRule
+from stages.engines.transformers.model.row_states import RowStates
+
+TYPES = np.array([0, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 0])  # text with two images
+_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+
+
+def cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def survey(model: Any, states: RowStates) -> tuple[Anatomy, dict[Any, bool]]:
+    """Also returns the modules that keep a state, and of each whether it is an indexer. The hooks must be installed."""
+    calls: list[Call] = []
+
+    def note(_: int, call: Call) -> Tensor:
+        calls.append(call)
+        return call.query.new_zeros(*call.query.shape[:2], call.value.shape[2])
+
+    types = {name: TYPES for name in _TYPE_INPUTS if name in inspect.signature(model.forward).parameters}
+    inputs = {name: torch.tensor(row, device=model.device)[None] for name, row in types.items()}
+    ids = torch.arange(20, 20 + len(TYPES), device=model.device)[None]
+    states.lend(ids.new_zeros(1))
+    with hooks.during(note), _watching(model, states) as modules:
+        model(input_ids=ids, **inputs, **{cache_argument(model): states}, use_cache=True)
+    if not calls:
+        raise UnsupportedError("it does not use transformers' attention interface")
+    masks = [_mask_of(call) for call in calls]
+    kinds = getattr(model.config.get_text_config(), "layer_types", None)
+    for two_way in (None, *(TwoWay(*choice) for choice in product(types, (1, 0), (False, True)))):
+        reaches = [_reach(call, mask, kinds, two_way) for call, mask in zip(calls, masks, strict=True)]
+        if None not in reaches:
+            layers = tuple(_layer(call, reach, calls) for call, reach in zip(calls, reaches, strict=True) if reach)
+            sparse, biased = (any(getattr(call, term) is not None for call in calls) for term in ("picked", "bias"))
+            return Anatomy(layers, two_way, sparse, biased), modules
+    raise UnsupportedError("its attention mask is of a kind that the engine does not know")
+
+
+def _layer(call: Call, reach: Reach, calls: list[Call]) -> Layer:
+    source = next(n for n, other in enumerate(calls) if _same(other.key, call.key) and _same(other.value, call.value))
+    return Layer(reach, *call.key.shape[1:], call.value.shape[2], source)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage() and one.storage_offset() == other.storage_offset()
+
+
+def _mask_of(call: Call) -> Array:
+    if call.picked is not None:
+        return np.tri(len(TYPES), dtype=bool)
+    if not isinstance(call.rule, MaskRule):
+        raise UnsupportedError("it does not use transformers' common masks")
+    index = torch.arange(len(TYPES), device=call.query.device)
+    zero = index.new_zeros(1, 1)
+    return np.array(call.rule.allows(zero, zero, index[:, None], index[None]).tolist())
+
+
+def _reach(call: Call, mask: Array, kinds: list[str] | None, two_way: TwoWay | None) -> Reach | None:
+    """The reach that gives this mask. The window, which may be longer than the survey, is as the model states it."""
+    kind = kinds[call.module.layer_idx] if kinds else ""
+    built_in = isinstance(call.rule, MaskRule) and call.rule.window  # then two-way spans are laid over the window
+    plain = Reach(built_in or call.window or 0, kind == "chunked_attention", kind == "reference_sliding_attention")
+    index = np.arange(len(TYPES))
+    bounds = two_way.bounds({two_way.input: TYPES}, len(TYPES)) if two_way else np.stack([index, index + 1])
+    for reach in (plain, plain._replace(two_way=True, two_way_passes_window=bool(built_in))):
+        starts, ends, _ = (row[:, None] for row in reach.ranges(index, bounds, np.array(len(TYPES))))
+        if np.array_equal(mask, (index >= starts) & ((index <= index[:, None]) | (ends == ends.T))):
+            return reach
+    return None
+
+
+@contextmanager
+def _watching(model: Any, states: RowStates) -> Iterator[dict[Any, bool]]:
+    """Notes the modules that were given the cache and are the first to return after a state was updated."""
+    found: dict[Any, bool] = {}
+
+    def leave(module: Any, given: tuple[Any, ...], named: dict[str, Any], _: Any) -> None:
+        if any(value is states for value in (*given, *named.values())) and (kinds := states.take_back()):
+            found[module] = "indexer" in kinds
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+        yield found
