@@ -35,7 +35,16 @@ def prompt_ids(name, chat, **arguments):
     return inputs(name, chat, **arguments)["input_ids"][0].tolist()
 
 
+def widened(prepared):
+    """Llama 4's processor gives bfloat16 pixels, which a float32 model refuses."""
+    return {
+        key: value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+        for key, value in prepared.items()
+    }
+
+
 def completion(name, prepared, max_new_tokens, **settings):
+    prepared = widened(prepared)
     listed = model(name).generation_config.eos_token_id
     stops = [*(listed if isinstance(listed, list) else [listed]), processor(name).tokenizer.eos_token_id]
     ids = model(name).generate(
@@ -50,5 +59,5 @@ def logprobs(name, prepared, tokens):
     more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(more["input_ids"]))
     whole = {key: torch.cat([value, more[key]], 1) if key in more else value for key, value in prepared.items()}
     with torch.inference_mode():
-        logits = model(name)(**whole).logits[0, -len(tokens) - 1 : -1]
+        logits = model(name)(**widened(whole)).logits[0, -len(tokens) - 1 : -1]
     return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()

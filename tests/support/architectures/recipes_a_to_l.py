@@ -41,7 +41,234 @@ GEMMA_4_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size"
 TILE_MARKS = tuple(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7))
 IDEFICS_MARKS = ("<image>", "<fake_token_around_image>", "<end_of_utterance>")
 
+EXPERT_LAYERS = ["dense", "sparse", "sparse", "sparse"]
+LATENT_ATTENTION = {"num_key_value_heads": 4}  # it has no grouped heads
+GRANITE_SCALES = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5}
+GRANITE_SCALES |= {"attention_multiplier": 0.2}
+SAM = {"image_size": 128, "window_size": 3}
+CODES = 64  # in the codebook of a model that turns an image into tokens
+QUANTISER = {"latent_channels": TOWER_WIDTH, "channel_multiplier": [1, 1, 1, 1], "attn_resolutions": []}
+INKLING = Recipe(
+    text={"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": HEAD}
+    | {"d_rel": 4, "rel_extent": 24, "log_scaling_n_floor": 8},
+)
+INKLING_2 = INKLING.but(
+    text={"n_layers_per_attn_res_block": 2, "final_logit_softcapping": 4.0},
+    vision={"posemb_grid_size": 4, "projection_hidden_dim": 48},
+)
+# These processors put the one image ahead of the text by themselves.
+CAPTIONER = Recipe(image="", image_counts=(1,))
+DEEPSEEK_VL = Recipe(vision={"vision_use_head": False}, bos=True, arguments={"num_image_tokens": 16})
+
+
+def vocabulary(words):
+    return words.get_vocab()
+
+
+def vocabulary_size(more=0):
+    return lambda words: len(words) + more
+
+
 RECIPES = {
+    "apertus1p5": Recipe(
+        config={"image_token_offset": vocabulary_size(), "audio_token_offset": vocabulary_size(CODES)}
+        | {"audio_config": {"num_filters": 2, "codebook_dim": TOWER_WIDTH}},
+        text={"vocab_size": vocabulary_size(2 * CODES), "output_vocab_size": vocabulary_size()}
+        | {"rope_parameters": {"original_max_position_embeddings": 64}},
+        vision=QUANTISER,
+        tokens={f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image_wrapper", "eol", "boa", "eoa")},
+        bos=True,
+        pixels={"spatial_factor": 8, "size": {"min_pixels": 16 * 16, "max_pixels": 48 * 48}},
+        arguments={"feature_extractor": lambda _: tf.WavTokenizerFeatureExtractor()},
+    ),
+    "aria": Recipe(
+        start={"text_config": {"model_type": "aria_text"}},
+        config={"projector_patch_to_query_dict": {49: 4, 196: 8}},
+        text={"moe_topk": 2},
+        vision={"model_type": "idefics3_vision", "image_size": 980, "patch_size": 70},
+        arguments={"size_conversion": {490: 4, 980: 8}},
+    ),
+    "aya_vision": Recipe(
+        tokens={"image_token": "<|IMG_PATCH|>"},
+        specials=("<image>", "<|START_OF_IMG|>", "<|END_OF_IMG|>", "<|IMG_LINE_BREAK|>"),
+        bos=True,
+        image="<image>",
+        pixels=TILED,
+        arguments={"img_size": 56, "downsample_factor": 2},
+    ),
+    "blip": CAPTIONER,
+    "blip-2": CAPTIONER.but(arguments={"num_query_tokens": 8}),
+    "chameleon": Recipe(
+        config={"vocabulary_map": vocabulary, "vq_config": QUANTISER | {"resolution": 32}},
+        tokens={"boi_token": "<boi>", "eoi_token": "<eoi>", "sep_token": "<sep>"},
+        specials=tuple(f"IMGIMG{''.join(chr(ord('A') + int(digit)) for digit in str(code))}Z" for code in range(CODES)),
+        bos=True,
+        pixels={"size": {"shortest_edge": 32}, "crop_size": square(32)},
+        arguments={"image_seq_length": 16},
+    ),
+    "cohere2_vision": Recipe(
+        vision={"vision_use_head": False},
+        tokens={"boi_token": "<boi>", "eoi_token": "<eoi>", "img_line_break_token": "<line>"},
+        bos=True,
+        pixels=TILED,
+        arguments={},
+    ),
+    "cohere_compass": Recipe(
+        text={"layer_types": [SLIDING, FULL] * 2, "logit_scale": 0.5}
+        | {"rope_parameters": {SLIDING: multi_axis(4, 2, 2)["rope_parameters"], FULL: None}},
+        tokens={name: token.upper() for name, token in QWEN_STYLE.tokens.items()},
+        image=QWEN_STYLE.image,
+    ),
+    "cosmos3_edge": QWEN_STYLE.but(text=multi_axis(4, 2, 2)),
+    "cosmos3_omni": QWEN_STYLE.but(text=multi_axis(4, 2, 2), processor="Qwen3VLProcessor"),
+    "deepseek_ocr2": Recipe(
+        text={"mlp_layer_types": EXPERT_LAYERS, "num_experts_per_tok": 2},
+        vision={"sam_config": {"downsample_channels": [16, TOWER_WIDTH]}},
+        bos=True,
+    ),
+    "deepseek_vl": DEEPSEEK_VL,
+    "deepseek_vl_hybrid": DEEPSEEK_VL.but(
+        config={"high_res_vision_config": SAM}, pixels={"high_res_size": square(128)}
+    ),
+    "diffusion_gemma": GEMMA_4.but(
+        config={"canvas_length": 8},
+        text=GEMMA_4_EXPERTS,
+        vision=GEMMA_4_TOWER,
+        image_processor="Gemma4ImageProcessor",
+        video_processor="Gemma4VideoProcessor",
+    ),
+    "dots3_note": Recipe(
+        config={"audio_config": {"adapter_input_size": TOWER_WIDTH, "adapter_out_dim": WIDTH}}
+        | {"audio_config": {"adapter_input_size": TOWER_WIDTH, "adapter_out_dim": WIDTH, "downsample_hidden_size": 4}},
+        text=LATENT_ATTENTION
+        | {"use_dsa": True, "head_dim": HEAD + 8, "swa_head_dim": 32, "swa_qk_nope_head_dim": 24}
+        | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_v_head_dim": HEAD}
+        | {"swa_q_lora_rank": 24, "swa_kv_lora_rank": 24},
+        vision={"adapter_in_dim": TOWER_WIDTH, "adapter_out_dim": WIDTH},
+        tokens={"image_token": "<|imgpad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_comp_pad|>"},
+        pixels={"temporal_patch_size": 1},
+        arguments={"feature_extractor": lambda _: tf.Dots3NoteFeatureExtractor()},
+    ),
+    "emu3": Recipe(
+        config={"vocabulary_map": vocabulary, "vq_config": QUANTISER | {"latent_channels": 4, "embed_dim": 4}},
+        tokens={f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image_wrapper", "eof")},
+        specials=("<|extra_200|>", "<|extra_201|>", *(f"<|visual token {code:06}|>" for code in range(CODES))),
+        pixels={"min_pixels": 16 * 16, "max_pixels": 48 * 48},
+    ),
+    "ernie4_5_vl_moe": Recipe(
+        text=multi_axis(3, 3, 2) | {"moe_intermediate_size": [32, 16]},
+        image="{image_start_token}{image_token}{image_end_token}",
+        arguments={"video_processor": lambda _: tf.Ernie4_5_VLMoeVideoProcessor(draw_on_frames=False)},
+    ),
+    "exaone4_5": Recipe(vision={"window_size": 56}),
+    "fast_vlm": Recipe(
+        vision={"hidden_size": 64, "model_args": {"embed_dims": [8, 8, 16, 32, 32], "layers": [1, 1, 1, 1, 1]}},
+        processor="LlavaProcessor",
+        image_processor="CLIPImageProcessor",
+        pixels={"size": {"shortest_edge": 256}, "crop_size": square(256)},
+        arguments={"patch_size": 64},
+    ),
+    "florence2": CAPTIONER.but(
+        vision={"depths": [1] * 4, "embed_dim": [8, 16, 16, 32], "num_heads": [2] * 4, "num_groups": [2] * 4}
+        | {"window_size": 2, "projection_dim": WIDTH},
+        pixels={"size": square(96), "do_center_crop": False, "image_seq_length": 10},
+    ),
+    "fuyu": Recipe(
+        tokens={"image_token": "|SPEAKER|", "bos_token": "<s>"},
+        specials=("|NEWLINE|", "<0x04>"),
+        pixels={"size": square(120)},
+    ),
+    "gemma3n": Recipe(
+        config={"vision_soft_tokens_per_image": 256},
+        text={"num_hidden_layers": 6, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "laurel_rank": 8}
+        | {"intermediate_size": [96] * 6, "final_logit_softcapping": 4.0},
+        bos=True,
+        arguments={"feature_extractor": lambda _: tf.Gemma3nAudioFeatureExtractor()},
+    ),
+    "gemma4_unified": GEMMA_4.but(
+        vision={"model_type": "gemma4_unified_vision"},
+        arguments={"feature_extractor": lambda _: tf.Gemma4UnifiedAudioFeatureExtractor()},
+    ),
+    "git": CAPTIONER,
+    "glm5_next": GLM.but(pixels={"min_image_tokens": 4, "max_image_tokens": 24}),
+    "got_ocr2": Recipe(
+        vision=SAM,
+        tokens={"image_token": "<imgpad>"},
+        specials=("<img>", "</img>", "<|im_start|>", "<|im_end|>"),
+    ),
+    "granite4_vision": LLAVA_NEXT.but(
+        config=any_resolution(128)
+        | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0], [-2, 1]], "spatial_target_layers": [0, 1, 2, 3]},
+        text=GRANITE_SCALES,
+        vision={"hidden_size": 64},
+        arguments={"downsample_rate": "1/2"},
+    ),
+    "granite_docling": Recipe(
+        text=GRANITE_SCALES,
+        vision={"scale_factor": 2},
+        specials=(*IDEFICS_MARKS, "<global-img>", *TILE_MARKS),
+        pixels=TILED,
+        arguments={"image_seq_len": 4},
+    ),
+    "hunyuan_vl": Recipe(
+        config={"im_start_id": token_id("<img>"), "im_end_id": token_id("</img>"), "im_newline_id": token_id("<line>")},
+        text=multi_axis(2, 2, 2, 2) | {"head_dim": HEAD},
+        vision={"max_image_size": 128},
+        tokens={"image_start_token": "<img>", "image_end_token": "</img>"},
+        specials=("<line>",),
+        image="<img><image></img>",
+    ),
+    "hy_v4_vl": Recipe(text=LATENT_ATTENTION | multi_axis(2, 1, 1), vision={"max_image_size": 128}),
+    "hyperclovax_vision_v2": Recipe(text=GRANITE_SCALES, vision={"window_size": 56}),
+    "idefics": Recipe(
+        config={"use_resampler": True, "cross_layer_interval": 2, "qk_layer_norms": True}
+        | {"perceiver_config": {"resampler_depth": 1, "resampler_n_heads": 2, "resampler_head_dim": HEAD}},
+        specials=IDEFICS_MARKS,
+        image="",
+        pixels={"image_size": 56},
+        arguments={"image_size": 56},
+    ),
+    "idefics2": Recipe(
+        config={"image_token_id": token_id("<image>")}
+        | {"perceiver_config": {"hidden_size": WIDTH, "resampler_n_heads": 4, "resampler_head_dim": HEAD}},
+        tokens={"image_token": None},
+        specials=IDEFICS_MARKS,
+        bos=True,
+        image="<image>",
+        pixels={"size": {"longest_edge": 128, "shortest_edge": 64}, "do_image_splitting": True},
+        arguments={"image_seq_len": 8},
+    ),
+    "inkling2": INKLING_2,
+    "inkling2_loop": INKLING_2.but(text={"loop_layer_index_start": 0, "loop_layer_index_end": 2, "loop_gate_rank": 8}),
+    "inkling_mm_model": INKLING.but(arguments={"feature_extractor": lambda _: tf.InklingFeatureExtractor()}),
+    "instructblip": CAPTIONER.but(
+        config={"image_token_index": token_id("<image>"), "qformer_config": {"max_position_embeddings": 4096}},
+        tokens={"image_token": None},
+        specials=("<image>",),
+        arguments={"num_query_tokens": 8, "qformer_tokenizer": lambda words: words},
+    ),
+    "janus": Recipe(
+        config={"vq_config": QUANTISER | {"projection_dim": WIDTH, "image_token_embed_dim": WIDTH}},
+        vision={"projection_dim": WIDTH, "num_image_tokens": 16},
+        tokens={"boi_token": "<boi>", "eoi_token": "<eoi>"},
+        bos=True,
+        arguments={"num_image_tokens": 16},
+    ),
+    "kimi_k25": Recipe(
+        config={"projection_hidden_size": TOWER_WIDTH},
+        text=LATENT_ATTENTION | {"head_dim": 8},
+        vision={"pos_emb_height": 4, "pos_emb_width": 4},
+        image=QWEN_STYLE.image,
+        pixels={"max_patches": 96},
+    ),
+    "kosmos-2": CAPTIONER.but(processor="Kosmos2Processor", tokens={"unk_token": "<unk>"}),
+    "kosmos-2.5": CAPTIONER.but(processor="Kosmos2_5Processor", arguments={"num_image_tokens": 8}),
+    "lfm3_vl": QWEN_STYLE,
+    "lighton_ocr": Recipe(
+        vision={"image_size": 140},
+        tokens={"image_break_token": "<break>", "image_end_token": "</image>"},
+        pixels={"patch_size": 14},
+    ),
     "gemma3": Recipe(
         config={"mm_tokens_per_image": 16},
         vision={"vision_use_head": False},
