@@ -1,5 +1,6 @@
 """The path for any model: left-padded batches through transformers' `generate`."""
 
+import inspect
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -16,6 +17,8 @@ from stages.engines.transformers.model import tiles
 from stages.engines.transformers.model.vision import mismatch
 
 _MISMATCH = re.compile(r"features and image tokens do not match\W+tokens:? (\d+)\W+features:? (\d+)")
+# Layers to which padding makes no difference. Others may cut a row into blocks, counted from the padding's start.
+_SKIP_PADDING = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
 
 
 class PaddedBatches:
@@ -26,18 +29,27 @@ class PaddedBatches:
         self._max_batch = max_batch
         self._waiting: list[Sequence] = []
         self._images_have_worked = False
+        self._pads = _takes_padding(model)
+        self._stacks_opaque = True
+        pixels = inspect.signature(model.generate).parameters.get("pixel_values")
+        self._needs_image = pixels is not None and pixels.default is pixels.empty
 
     @property
     def idle(self) -> bool:
         return not self._waiting
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        if self._needs_image and not (sequence.request.tiles or "pixel_values" in sequence.request.opaque_inputs):
+            sequence.done.set_exception(RowError("image_count", "this model needs an image, and the row has none"))
+        else:
+            self._waiting.append(sequence)
 
     def step(self) -> None:
         """Answers the oldest row, along with those whose image inputs stack with its own."""
-        shapes = _shapes(self._waiting[0])
-        batch = [sequence for sequence in self._waiting if _shapes(sequence) == shapes][: self._max_batch]
+        if not self._waiting:
+            return
+        shapes = self._shapes(self._waiting[0])
+        batch = [sequence for sequence in self._waiting if self._shapes(sequence) == shapes][: self._max_batch]
         self._waiting = [sequence for sequence in self._waiting if sequence not in batch]
         try:
             self._answer(batch)
@@ -53,15 +65,33 @@ class PaddedBatches:
             sequence.restart()
         self._waiting[:0] = unanswered
 
+    def _shapes(self, sequence: Sequence) -> Hashable:
+        """Equal for rows that can share a batch."""
+        request = sequence.request
+        plain = any(values.dtype == object for values in request.opaque_inputs.values())
+        if plain or (request.opaque_inputs and not self._stacks_opaque):
+            return id(sequence)
+        arrays = request.token_inputs | request.opaque_inputs
+        return (
+            tuple(tile.pixels.shape[1:] for tile in request.tiles),
+            tuple((name, values.shape[1:]) for name, values in arrays.items()),
+            self._pads or len(request.token_ids),
+        )
+
     def _answer(self, batch: list[Sequence]) -> None:
         try:
             self._generate(batch)
-        except ValueError as error:
-            if not (counts := _MISMATCH.search(str(error))):
-                raise
-            if len(batch) > 1:
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError, IndexError) as error:
+            counts = _MISMATCH.search(str(error))
+            if len(batch) > 1 and (counts or batch[0].request.opaque_inputs) and not any(row.tokens for row in batch):
                 for sequence in batch:
                     self._answer([sequence])
+                if not any(sequence.done.exception() for sequence in batch):
+                    self._stacks_opaque = False  # this processor joins rows otherwise, as MiniCPM's does
+            elif not counts:
+                raise
             elif self._images_have_worked:
                 batch[0].done.set_exception(RowError("image_tokens", mismatch(*counts.groups())))
             else:
@@ -97,7 +127,7 @@ class PaddedBatches:
         assert all(sequence.done.done() for sequence in batch), "`generate` stopped by a rule of its own"
 
 
-def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[str, Tensor]:
+def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[str, Any]:
     """The rows as one batch, padded on the left."""
     longest = max(len(request.token_ids) for request in requests)
     rows = []
@@ -106,13 +136,19 @@ def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[s
         row["attention_mask"] = torch.ones_like(row["input_ids"])
         for name in ("input_ids", "attention_mask", *request.token_inputs):
             filler = pad_token if name == "input_ids" else 0
-            row[name] = pad(row[name], (longest - len(request.token_ids), 0), value=filler)
+            sides = (0, 0) * (row[name].ndim - 2) + (longest - len(request.token_ids), 0)
+            row[name] = pad(row[name], sides, value=filler)
         rows.append(row)
-    inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-    return {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+    inputs = rows[0]
+    for name, value in inputs.items():
+        if isinstance(value, Tensor):  # a row with other values is alone
+            dtype = model.dtype if value.is_floating_point() else value.dtype
+            inputs[name] = torch.cat([row[name] for row in rows]).to(dtype)
+    return inputs
 
 
-def _shapes(sequence: Sequence) -> Hashable:
-    request = sequence.request
-    opaque = tuple((name, values.shape[1:]) for name, values in request.opaque_inputs.items())
-    return tuple(tile.pixels.shape[1:] for tile in request.tiles), opaque, tuple(request.token_inputs)
+def _takes_padding(model: Any) -> bool:
+    """Whether a row's reply stays the same when it is padded on the left. Without position ids, its positions shift."""
+    layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    positions = "position_ids" in inspect.signature(model.forward).parameters
+    return positions and layers <= _SKIP_PADDING and not model.config.is_encoder_decoder

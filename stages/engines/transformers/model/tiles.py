@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stages.core.request import Layout, Request, Tile
+from stages.core.request import Array, Layout, Request, Tile
 from stages.engines.transformers.model.transfer import to_device
 
 # Outputs that only serve the processor, to write an image's placeholder text.
@@ -19,7 +19,7 @@ def layout_of(outputs: Mapping[str, Any]) -> Layout:
     dimensions = getattr(outputs.get("pixel_values"), "ndim", 0)
     if names == {"pixel_values"} and dimensions == 4:
         return Layout.TILES
-    if names <= {"pixel_values", "pixel_attention_mask"} and dimensions == 5:
+    if names == {"pixel_values", "pixel_attention_mask"} and dimensions == 5:
         return Layout.NESTED_TILES
     if names == {"pixel_values", "image_grid_thw"} and dimensions == 2:
         return Layout.PATCHES
@@ -52,12 +52,34 @@ def join(tiles: list[Tile], like: Request, device: torch.device) -> dict[str, to
         pixels = levels.flatten().index_select(0, channels.flatten()).view(pixels.shape)
     if like.layout is Layout.PATCHES:
         return {"pixel_values": pixels, "image_grid_thw": torch.tensor([tile.grid for tile in tiles], device=device)}
-    return {"pixel_values": pixels[None] if like.layout is Layout.NESTED_TILES else pixels}
+    if like.layout is Layout.NESTED_TILES:
+        return {
+            "pixel_values": pixels[None],
+            "pixel_attention_mask": torch.ones_like(pixels[None, :, 0], dtype=torch.bool),
+        }
+    return {"pixel_values": pixels}
 
 
-def model_inputs(request: Request, device: torch.device) -> dict[str, torch.Tensor]:
-    """All that the processor would have given for this row alone, but the attention mask."""
+def as_array(output: Any) -> Array:
+    """One of a processor's outputs, for `Request.opaque_inputs`."""
+    if isinstance(output, torch.Tensor):  # NumPy has no bfloat16, and float32 holds each of its values
+        return (output.float() if output.dtype == torch.bfloat16 else output).numpy()
+    if isinstance(output, list | tuple):  # the model wants it so, and it may be ragged
+        return np.fromiter(output, object)
+    return np.asarray(output, None if isinstance(output, np.ndarray) else object)
+
+
+def opaque_inputs(request: Request, device: torch.device) -> dict[str, Any]:
+    """Tensors, but for the outputs that the processor itself left as lists or plain values."""
+    return {
+        name: values.tolist() if values.dtype == object else torch.tensor(values, device=device)
+        for name, values in request.opaque_inputs.items()
+    }
+
+
+def model_inputs(request: Request, device: torch.device) -> dict[str, Any]:
+    """All that the processor would have given for this row alone, but the attention mask and training labels."""
     per_token = {"input_ids": np.array(request.token_ids), **request.token_inputs}
-    arrays = {name: values[None] for name, values in per_token.items()} | request.opaque_inputs
+    text = {name: torch.tensor(values[None], device=device) for name, values in per_token.items()}
     images = join(request.tiles, request, device) if request.tiles else {}
-    return {name: torch.tensor(values, device=device) for name, values in arrays.items()} | images
+    return text | opaque_inputs(request, device) | images

@@ -21,15 +21,17 @@ def unescaped(prompt: str) -> str:
     return prompt.replace(_SEPARATOR, "")
 
 
-def control_tokens(processor: Any) -> set[str]:
-    special = {token.content for token in processor.tokenizer.added_tokens_decoder.values() if token.special}
-    return {token for token in special | set(map(str, processor.all_special_multimodal_tokens)) if token.strip()}
+def control_tokens(processor: Any, marker: str) -> set[str]:
+    of_images = set(processor.image_token_ids)  # a tokenizer may not call them special
+    added = processor.tokenizer.added_tokens_decoder
+    tokens = {token.content for number, token in added.items() if token.special or number in of_images}
+    return {token for token in (*tokens, *map(str, processor.all_special_multimodal_tokens), marker) if token.strip()}
 
 
 class ControlTokenEscaper:
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Any, marker: str) -> None:
         self._tokenizer = processor.tokenizer
-        tokens = sorted(control_tokens(processor), key=len, reverse=True)
+        tokens = sorted(control_tokens(processor, marker), key=len, reverse=True)
         self._pattern = re.compile(f"(?=({'|'.join(map(re.escape, tokens))}))")
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = len(tokens[0])

@@ -21,6 +21,7 @@ from stages.engines.options import ModelOptions
 from stages.engines.transformers import internals
 from stages.engines.transformers.model import tiles
 from stages.engines.transformers.processing.control_tokens import unescaped
+from stages.engines.transformers.processing.placement import places_images
 from stages.engines.transformers.processing.prefix_chunks import chunks_of
 from stages.media.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.media.views import View, views_of
@@ -28,7 +29,8 @@ from stages.media.views import View, views_of
 _CACHE_BYTES = 128 * MIB
 _CACHE_TOKENS = 2**16
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
-_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
+# A row alone has no padding, and is not trained on.
+_UNUSED = ("input_ids", "attention_mask", "labels")
 
 
 class Preprocess:
@@ -44,6 +46,9 @@ class Preprocess:
         self._meter = meter
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.image_token_id: int | None = getattr(config, "image_token_id", None)
+        if self.image_token_id is None:
+            self.image_token_id = getattr(processor, "image_token_id", None)
+        self._places_images = places_images(processor)
         self._recent: SizedCache[Hashable, tuple[list[Tile], str]] = SizedCache(
             _CACHE_BYTES, lambda entry: sum(tile.pixels.nbytes for tile in entry[0])
         )
@@ -57,11 +62,16 @@ class Preprocess:
             )
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
+        self._token_inputs = self._find_token_inputs()
+        self._one_image = False
         self._choose_transport()
 
     def __call__(self, record: Record) -> None:
         prompt = announce_crops(record.prompt, self._marker, [len(picture.crops) for picture in record.images])
         views = views_of(record.images)
+        if self._one_image and len(views) > 1:
+            crops = ", with its crops" if len(views) > len(record.images) else ""
+            raise RowError("image_count", f"this model takes one image a row, and the row has {len(views)}{crops}")
         try:
             request = self._request(prompt, views)
         except (ValueError, RuntimeError, ArithmeticError, IndexError, MemoryError) as error:
@@ -137,24 +147,28 @@ class Preprocess:
             )
 
     def _request(self, prompt: str, views: list[View]) -> Request:
+        outputs, found = self._process(prompt, views)
+        token_ids = np.asarray(outputs["input_ids"][0]).tolist()
+        rest = {name: value for name, value in outputs.items() if name not in _UNUSED and value is not None}
+        token_inputs = {name: np.asarray(rest.pop(name)[0]) for name in self._token_inputs if name in rest}
+        rest = {name: tiles.as_array(value) for name, value in rest.items()}
+        count = token_ids.count(self.image_token_id)
+        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
+
+    def _process(self, prompt: str, views: list[View]) -> tuple[Any, list[Tile]]:
+        """The processor's outputs, apart from the pixels that are in the tiles."""
         tokenizer = self._processor.tokenizer
+        if self._places_images:
+            prompt = prompt.replace(self._marker, "")
         # The rule of `apply_chat_template(tokenize=True)`: the tokenizer adds its tokens unless the template did.
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         arguments = self._arguments | ({"add_special_tokens": False} if has_bos else {})
         if self._layout is Layout.OPAQUE or not views:
-            found: list[Tile] = []
             images = [[view.pixels() for view in views]] if views else None
-            outputs = self._processor(text=prompt, images=images, return_tensors="pt", **arguments)
-        else:
-            found, outputs = self._process_by_view(prompt, views, arguments)
-        token_ids = np.asarray(outputs.pop("input_ids")[0]).tolist()
-        outputs.pop("attention_mask", None)
-        token_inputs = {name: np.asarray(outputs.pop(name)[0]) for name in _TOKEN_INPUTS if name in outputs}
-        rest = {name: np.asarray(value) for name, value in outputs.items()}
-        count = token_ids.count(self.image_token_id)
-        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
+            return self._processor(text=prompt, images=images, return_tensors="pt", **arguments), []
+        return self._process_by_view(prompt, views, arguments)
 
-    def _process_by_view(self, prompt: str, views: list[View], arguments: dict[str, Any]) -> tuple[list[Tile], Any]:
+    def _process_by_view(self, prompt: str, views: list[View], arguments: dict[str, Any]) -> tuple[Any, list[Tile]]:
         """Runs the processor's image step one view at a time, apart from its text step, so that neither is repeated."""
         if self._image_arguments is None:
             self._text_step(self._marker, views[:1], arguments, None)
@@ -164,7 +178,7 @@ class Preprocess:
         if (outputs := self._recent_texts.get((prompt, placeholders))) is None:
             outputs = self._text_step(prompt, views, arguments, placeholders)
             self._recent_texts.put((prompt, placeholders), outputs)
-        return [tile for view_tiles, _ in prepared for tile in view_tiles], dict(outputs)
+        return outputs, [tile for view_tiles, _ in prepared for tile in view_tiles]
 
     def _text_step(
         self, prompt: str, views: list[View], arguments: dict[str, Any], placeholders: tuple[str, ...] | None
@@ -191,20 +205,32 @@ class Preprocess:
     def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
         return internals.process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
 
-    def _choose_transport(self) -> None:
-        """Picks the most compact form that gives back, bit for bit, the untouched processor's output on two images."""
-        noise = np.random.default_rng(0)
-        shapes = [(97, 301, 3), (530, 131, 3)]
-        images = [Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
-        views = [View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
-        prompt = f"{self._marker} and {self._marker}"
+    def _find_token_inputs(self) -> list[str]:
+        """The outputs that have an entry for each token. In one prompt, another could be that long by chance."""
         try:
-            self._request(self._marker, views[:1])
+            short, long = (self._process(self._marker + text, _probe_views()[:1])[0] for text in ("a", "a b c d"))
         except Exception as error:
             raise UsageError(f"model.processor: the processor fails on a plain image: {first_line(error)}") from error
+        if "input_ids" not in short or np.shape(short["input_ids"]) == np.shape(long["input_ids"]):
+            raise UsageError(
+                f"model.name: this model cannot be prompted: {type(self._processor).__name__} makes no input_ids from a text"
+            )
+        return [
+            name
+            for name in short
+            if all(getattr(outputs[name], "shape", ())[:2] == outputs["input_ids"].shape for outputs in (short, long))
+        ]
+
+    def _choose_transport(self) -> None:
+        """Picks the most compact form that gives back, bit for bit, the untouched processor's output on two images."""
+        views, prompt = _probe_views(), f"{self._marker} and {self._marker}"
         try:
             whole = self._request(prompt, views)
-        except ValueError:  # a model for one image a row
+        except Exception:  # each processor refuses in its own way
+            self._one_image = True
+            return
+        if self._places_images and whole.token_ids == self._request(prompt, views[:1]).token_ids:
+            self._one_image = True  # the second image would be left out, or taken for another row's
             return
         layout = tiles.layout_of(whole.opaque_inputs)
         if layout is Layout.OPAQUE or self.image_token_id is None:
@@ -214,8 +240,8 @@ class Preprocess:
                 self._layout, self._levels = layout, levels()
                 if _same(self._request(prompt, views), whole):
                     return
-            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-                continue  # a processor that is built otherwise
+            except Exception:  # a processor that is built otherwise
+                continue
             finally:
                 self._recent.clear()
         self._layout, self._levels = Layout.OPAQUE, None
@@ -229,11 +255,16 @@ class Preprocess:
         return images.rescale_and_normalize(ramp, *hashable).float().view(3, 256).numpy()
 
 
+def _probe_views() -> list[View]:
+    noise = np.random.default_rng(0)
+    images = [Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for shape in [(97, 301, 3), (530, 131, 3)]]
+    return [View(Picture(sha256=f"probe {n}", pixels=image)) for n, image in enumerate(images)]
+
+
 def _same(ours: Request, whole: Request) -> bool:
     mine, theirs = (tiles.model_inputs(request, torch.device("cpu")) for request in (ours, whole))
-    unpadded = bool(theirs.pop("pixel_attention_mask", torch.ones(1)).all())
     counted = sum(tile.tokens for tile in ours.tiles) == ours.image_tokens
-    return unpadded and counted and mine.keys() == theirs.keys() and all(torch.equal(mine[k], theirs[k]) for k in mine)
+    return counted and mine.keys() == theirs.keys() and all(torch.equal(mine[k], theirs[k]) for k in mine)
 
 
 def _checked(arguments: dict[str, Any], processor: Any) -> dict[str, Any]:

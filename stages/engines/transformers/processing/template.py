@@ -4,10 +4,11 @@ import os
 import re
 from typing import Any
 
-from stages.core.conversation import ImagePart, Message, Text
+from stages.core.conversation import ImagePart, Message, Text, count_images
 from stages.core.errors import RowError, UsageError, first_line
 from stages.engines.transformers import internals
 from stages.engines.transformers.processing.control_tokens import ControlTokenEscaper, control_tokens, unescaped
+from stages.engines.transformers.processing.placement import image_marker, places_images
 
 
 class ChatTemplate:
@@ -17,9 +18,11 @@ class ChatTemplate:
         if isinstance(self._source, dict):
             self._source = self._source.get("default")
         self._arguments = _checked(arguments, self._source, processor.tokenizer)
-        self._escape = None if allow_control_tokens else ControlTokenEscaper(processor)
+        self.marker = image_marker(processor)
+        self._escape = None if allow_control_tokens else ControlTokenEscaper(processor, self.marker)
+        self._images_first = places_images(processor)
         self.shows_images = True
-        self.marker = self._find_marker()
+        self.marker = self._wrapped(self.marker)
 
     def chat(self, messages: list[Message]) -> str:
         if not self._source:
@@ -39,7 +42,7 @@ class ChatTemplate:
         if continued and not messages[-1].text.strip():  # an empty turn asks for a fresh reply
             turns, continued = turns[:-1], False
         try:
-            return self._processor.apply_chat_template(
+            prompt = self._processor.apply_chat_template(
                 turns,
                 chat_template=self._source,
                 add_generation_prompt=not continued,
@@ -48,6 +51,9 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program of the checkpoint's
             raise RowError("template_refused", f"the chat template refuses this chat: {first_line(error)}") from None
+        if self._images_first and self.marker not in prompt:  # such a model's template has no need to mention them
+            return self.marker * count_images(messages) + prompt
+        return prompt
 
     def text(self, part: Text) -> str:
         return self._escape(part) if self._escape else part.text
@@ -55,12 +61,8 @@ class ChatTemplate:
     def plain(self, prompt: str) -> str:
         return unescaped(prompt)
 
-    def _find_marker(self) -> str:
+    def _wrapped(self, token: str) -> str:
         """The image token, with any control tokens that the template wraps it in, as Qwen's does."""
-        token = getattr(self._processor, "image_token", None)
-        if token is None:
-            raise UsageError(f"{type(self._processor).__name__} has no image token, so images cannot be put in a chat")
-        token = str(token)
         try:
             one, two = (self.chat([Message("user", (*[ImagePart()] * n, Text.of("x")))]) for n in (1, 2))
         except (RowError, UsageError):
@@ -68,7 +70,7 @@ class ChatTemplate:
         self.shows_images = token in one
         start = len(os.path.commonprefix([one, two]))
         added = two[start : start + len(two) - len(one)]
-        controls = control_tokens(self._processor)
+        controls = control_tokens(self._processor, token)
         wrapper = (
             "|".join(re.escape(control) for control in controls if control in added and control != token) or "(?!)"
         )
