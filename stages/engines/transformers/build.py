@@ -1,8 +1,10 @@
 """Builds the engine's two halves."""
 
 import torch
+import transformers
 
 from stages.chat.render import Render
+from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.record import Stage
 from stages.engines.build import CpuHalf, EngineSettings, Placement
@@ -34,6 +36,9 @@ def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage
 
 
 def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> Engine:
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(load_config(settings.checkpoint))]
+    if not issubclass(model_class, transformers.GenerationMixin):
+        raise UsageError(f"model.name: {model_class.__name__} does not generate a reply token by token")
     options = settings.resources.model_copy(update={"engine_threads": placement.threads})
     return Engine.load(settings.checkpoint, settings.model, options, placement.gpu, meter)
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import GenerationMixin
 
 from stages.core.errors import RowError, UsageError
-from stages.core.request import Request
+from stages.core.request import Layout, Request
+from stages.engines.transformers import internals
 from stages.engines.transformers.batching.next_token import NextToken
 from stages.engines.transformers.batching.sequence import Sequence, out_of_memory
 from stages.engines.transformers.model import tiles
@@ -23,6 +25,7 @@ _SKIP_PADDING = {"full_attention", "sliding_attention", "linear_attention", "con
 
 class PaddedBatches:
     def __init__(self, model: Any, pad_token: int, next_token: NextToken, max_batch: int) -> None:
+        model.generation_config.pad_token_id = pad_token  # BLIP's `generate` refuses it as an argument
         self._model = model
         self._pad_token = pad_token
         self._next_token = next_token
@@ -30,9 +33,9 @@ class PaddedBatches:
         self._waiting: list[Sequence] = []
         self._images_have_worked = False
         self._pads = _takes_padding(model)
-        self._stacks_opaque = True
-        pixels = inspect.signature(model.generate).parameters.get("pixel_values")
-        self._needs_image = pixels is not None and pixels.default is pixels.empty
+        self._stacks_images = True
+        self._positions_checked = False
+        self._needs_image = _needs_image(model)
 
     @property
     def idle(self) -> bool:
@@ -48,6 +51,7 @@ class PaddedBatches:
         """Answers the oldest row, along with those whose image inputs stack with its own."""
         if not self._waiting:
             return
+        self._check_positions()
         shapes = self._shapes(self._waiting[0])
         batch = [sequence for sequence in self._waiting if self._shapes(sequence) == shapes][: self._max_batch]
         self._waiting = [sequence for sequence in self._waiting if sequence not in batch]
@@ -65,11 +69,20 @@ class PaddedBatches:
             sequence.restart()
         self._waiting[:0] = unanswered
 
+    def _check_positions(self) -> None:
+        """Once: whether a row's positions depend on the rows before it. HunYuan-VL numbers a whole batch's images."""
+        request = self._waiting[0].request
+        if request.layout is Layout.PATCHES and request.tiles and self._pads and not self._positions_checked:
+            self._positions_checked = True
+            inputs = padded_inputs([request, request], self._model, self._pad_token)
+            first, second = internals.position_ids(self._model, inputs.pop("input_ids"), inputs).unbind(-2)
+            self._stacks_images = torch.equal(first, second)
+
     def _shapes(self, sequence: Sequence) -> Hashable:
         """Equal for rows that can share a batch."""
         request = sequence.request
         plain = any(values.dtype == object for values in request.opaque_inputs.values())
-        if plain or (request.opaque_inputs and not self._stacks_opaque):
+        if plain or ((request.tiles or request.opaque_inputs) and not self._stacks_images):
             return id(sequence)
         arrays = request.token_inputs | request.opaque_inputs
         return (
@@ -89,7 +102,7 @@ class PaddedBatches:
                 for sequence in batch:
                     self._answer([sequence])
                 if not any(sequence.done.exception() for sequence in batch):
-                    self._stacks_opaque = False  # this processor joins rows otherwise, as MiniCPM's does
+                    self._stacks_images = False  # this processor joins rows otherwise, as MiniCPM's does
             elif not counts:
                 raise
             elif self._images_have_worked:
@@ -120,7 +133,6 @@ class PaddedBatches:
             num_beams=1,
             repetition_penalty=1.0,
             use_cache=True,
-            pad_token_id=self._pad_token,
             logits_processor=[choose],
             stopping_criteria=[ended],
         )
@@ -147,8 +159,16 @@ def padded_inputs(requests: list[Request], model: Any, pad_token: int) -> dict[s
     return inputs
 
 
+def _needs_image(model: Any) -> bool:
+    if model.config.is_encoder_decoder:
+        return model.main_input_name == "pixel_values"
+    pixels = inspect.signature(model.generate).parameters.get("pixel_values")
+    return pixels is not None and pixels.default is pixels.empty
+
+
 def _takes_padding(model: Any) -> bool:
-    """Whether a row's reply stays the same when it is padded on the left. Without position ids, its positions shift."""
+    """Whether a row's reply stays the same when it is padded on the left."""
     layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    positions = "position_ids" in inspect.signature(model.forward).parameters
+    usual = type(model).generate is GenerationMixin.generate  # which counts positions from a row's first token
+    positions = usual and "position_ids" in inspect.signature(model.forward).parameters
     return positions and layers <= _SKIP_PADDING and not model.config.is_encoder_decoder

@@ -23,6 +23,11 @@ def places_images(processor: Any) -> bool:
     return _token_ids(processor, marker + "x") != unmarked  # PaliGemma takes both
 
 
+def takes_rows_of_images(processor: Any, marker: str) -> bool:
+    """Whether the images go in a list for each row, as a chat template hands them over. GOT-OCR2 wants one list."""
+    return bool(_token_ids(processor, marker + "x"))
+
+
 def _own_marker(processor: Any) -> str:
     return str(getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", None) or "")
 

@@ -21,7 +21,7 @@ from stages.engines.options import ModelOptions
 from stages.engines.transformers import internals
 from stages.engines.transformers.model import tiles
 from stages.engines.transformers.processing.control_tokens import unescaped
-from stages.engines.transformers.processing.placement import places_images
+from stages.engines.transformers.processing.placement import places_images, takes_rows_of_images
 from stages.engines.transformers.processing.prefix_chunks import chunks_of
 from stages.media.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.media.views import View, views_of
@@ -62,6 +62,7 @@ class Preprocess:
             )
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
+        self._flat_images = not (self._places_images or takes_rows_of_images(processor, marker))
         self._token_inputs = self._find_token_inputs()
         self._one_image = False
         self._choose_transport()
@@ -164,7 +165,8 @@ class Preprocess:
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         arguments = self._arguments | ({"add_special_tokens": False} if has_bos else {})
         if self._layout is Layout.OPAQUE or not views:
-            images = [[view.pixels() for view in views]] if views else None
+            pixels = [view.pixels() for view in views]
+            images = (pixels if self._flat_images else [pixels]) if views else None
             return self._processor(text=prompt, images=images, return_tensors="pt", **arguments), []
         return self._process_by_view(prompt, views, arguments)
 
@@ -205,16 +207,19 @@ class Preprocess:
     def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
         return internals.process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
 
-    def _find_token_inputs(self) -> list[str]:
-        """The outputs that have an entry for each token. In one prompt, another could be that long by chance."""
+    def _probe(self, text: str) -> Any:
+        """The processor's outputs for one image and this text."""
         try:
-            short, long = (self._process(self._marker + text, _probe_views()[:1])[0] for text in ("a", "a b c d"))
+            return self._process(self._marker + text, _probe_views()[:1])[0]
         except Exception as error:
             raise UsageError(f"model.processor: the processor fails on a plain image: {first_line(error)}") from error
-        if "input_ids" not in short or np.shape(short["input_ids"]) == np.shape(long["input_ids"]):
-            raise UsageError(
-                f"model.name: this model cannot be prompted: {type(self._processor).__name__} makes no input_ids from a text"
-            )
+
+    def _find_token_inputs(self) -> list[str]:
+        """The outputs that have an entry for each token. In one prompt, another could be that long by chance."""
+        short, long = self._probe("a"), self._probe("a b c d")
+        if np.shape(short.get("input_ids")) == np.shape(long.get("input_ids")):
+            name = type(self._processor).__name__
+            raise UsageError(f"model.name: this model cannot be prompted: {name} puts no text into its input_ids")
         return [
             name
             for name in short
