@@ -1,5 +1,7 @@
 """The recipes of the model types from m to z."""
 
+from functools import partial
+
 import transformers as tf
 
 from tests.support.architectures.recipe import HEAD, TOWER_WIDTH, WIDTH, WINDOW, Recipe, multi_axis, square, token_id
@@ -14,7 +16,6 @@ from tests.support.architectures.recipes_a_to_l import (
 )
 
 LINEAR, INDEXED = "linear_attention", "indexed_attention"
-LAST_TEXT = "{{ (messages[-1].content | selectattr('type', 'eq', 'text') | list)[-1].text }}"
 
 
 def named(*names):
@@ -24,6 +25,11 @@ def named(*names):
 def yarn(**more):
     """Its original context is shorter than most prompts."""
     return {"rope_parameters": {"original_max_position_embeddings": 32, "factor": 128.0, **more}}
+
+
+def keep_weight_names(model, _processor):
+    """Those that saving gives by default are not loaded again for this model type."""
+    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
 
 
 QWEN_2 = QWEN_STYLE.but(text=multi_axis(2, 3, 3))
@@ -202,7 +208,10 @@ RECIPES = {
     "qwen4_moe": QWEN_4_NGRAMS,
     # Its own processor discards the prompt, and writes one row for each safety policy.
     "shieldgemma2": GEMMA_3_IMAGES.but(
-        config={"mm_tokens_per_image": 16}, vision={"vision_use_head": False}, processor="Gemma3Processor"
+        config={"mm_tokens_per_image": 16},
+        vision={"vision_use_head": False},
+        processor="Gemma3Processor",
+        finish=keep_weight_names,
     ),
     "smolvlm": Recipe(
         specials=(*IDEFICS_MARKS, "<global-img>", *TILE_MARKS),
@@ -240,13 +249,27 @@ RECIPES = {
     "vipllava": LLAVA.but(
         config={"vision_feature_layers": [-2, 0]}, arguments={"vision_feature_select_strategy": "default"}
     ),
+    "vision-encoder-decoder": Recipe(  # as Donut, whose prompt starts the decoder
+        start={"encoder": {"model_type": "donut-swin"}, "decoder": {"model_type": "mbart"}},
+        config={
+            "encoder": {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "hidden_size": TOWER_WIDTH}
+            | {"image_size": 64, "window_size": 4},
+            "decoder": {"is_decoder": True, "add_cross_attention": True},
+        },
+        tokens={"forced_eos_token": None},
+        bos=True,
+        image="",
+        processor="DonutProcessor",
+        image_processor="DonutImageProcessor",
+        pixels={"size": square(64)},
+        image_counts=(1,),
+    ),
 }
 NOT_BUILT = {
     "mistral4": "it is a language model with no vision tower and no processor",
     "pi0": "it makes a robot's actions, and no text",
     "pi05": "it makes a robot's actions, and no text",
-    "pix2struct": "it takes no prompt tokens: its processor draws a question onto the image, or starts the reply with it",
+    "pix2struct": "it takes no prompt: its processor draws a text onto the image, or starts the reply with it",
     "pp_formulanet": "it takes no prompt: its processor accepts images only",
     "udop": "its processor needs each word's box on the page, from the caller or from Tesseract",
-    "vision-encoder-decoder": "it takes no prompt: it has no processor of its own, and TrOCR's makes a text into labels",
 }
