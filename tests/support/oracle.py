@@ -9,7 +9,9 @@ import transformers as tf
 
 @cache
 def processor(name):
-    return tf.AutoProcessor.from_pretrained(name)
+    loaded = tf.AutoProcessor.from_pretrained(name)
+    loaded.chat_template = loaded.chat_template or loaded.tokenizer.chat_template  # older processors drop theirs
+    return loaded
 
 
 @cache
@@ -19,6 +21,8 @@ def model(name):
 
 def inputs(name, chat, template_arguments=None, **processor_arguments):
     continued = chat[-1]["role"] == "assistant"
+    if hasattr(processor(name), "multi_page"):  # GOT-OCR2 takes a chat's images only as the pages of one document
+        processor_arguments["multi_page"] = True
     return processor(name).apply_chat_template(
         copy.deepcopy(chat),
         tokenize=True,
@@ -47,10 +51,13 @@ def completion(name, prepared, max_new_tokens, **settings):
     prepared = widened(prepared)
     listed = model(name).generation_config.eos_token_id
     stops = [*(listed if isinstance(listed, list) else [listed]), processor(name).tokenizer.eos_token_id]
-    ids = model(name).generate(
-        **prepared, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, eos_token_id=stops, **settings
-    )
-    return ids[0, prepared["input_ids"].shape[1] :].tolist()
+    config, start = model(name).config, prepared["input_ids"].shape[1]
+    settings = {"do_sample": False, "use_cache": True, "eos_token_id": stops} | settings
+    if config.model_type == "blip":  # it names its own stop token, drops the prompt's last, and overwrites its first
+        del settings["eos_token_id"]
+        prepared, start = prepared | {"input_ids": prepared["input_ids"].clone()}, start - 1
+    ids = model(name).generate(**prepared, max_new_tokens=max_new_tokens, **settings)
+    return ids[0, 1 if config.is_encoder_decoder else start :].tolist()
 
 
 def logprobs(name, prepared, tokens):

@@ -38,7 +38,7 @@ def save(model_type, recipe, folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = model_class(config)
-        randomise(model)
+        randomise(model, recipe.gain)
         stops = [words.convert_tokens_to_ids(TURN_END), words.eos_token_id]
         silence(model, sorted(set(words.added_tokens_decoder) - set(stops)))
         ids = {"eos_token_id": stops, "pad_token_id": words.pad_token_id, "bos_token_id": words.bos_token_id}
@@ -66,7 +66,12 @@ def tokenizer(names, recipe):
         name: token for name, token in names.items() if name in tf.PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
     }
     extra = {name: token for name, token in names.items() if name not in usual}
-    words = families.tokenizer(specials, recipe.bos, extra_special_tokens=extra, **usual)
+    for token in recipe.last:  # left out of the training, they are appended in the order of their names
+        name = next(name for name in extra if extra[name] == token)
+        extra[name] = extra.pop(name)
+    words = families.tokenizer(
+        [token for token in specials if token not in recipe.last], recipe.bos, extra_special_tokens=extra, **usual
+    )
     words.model_input_names = ["input_ids", "attention_mask"]
     return words
 
@@ -103,7 +108,9 @@ def make_processor(model_type, recipe, config, names, words):
     takes = inspect.signature(processor_class.__init__).parameters
     vision = getattr(config, "vision_config", None)
     template = recipe.template or TEMPLATE.replace("IMAGE", recipe.image.format(**names))
-    arguments = {"tokenizer": words, "chat_template": "{{ bos_token }}" * recipe.bos + template.strip()}
+    # Some processors drop their template, or refuse one, so the tokenizer has it too.
+    words.chat_template = "{{ bos_token }}" * recipe.bos + template.strip()
+    arguments = {"tokenizer": words} | ({"chat_template": words.chat_template} if "chat_template" in takes else {})
     for key, source in ("patch_size", vision), ("vision_feature_select_strategy", config):
         if key in takes and hasattr(source, key):
             arguments[key] = getattr(source, key)
@@ -136,15 +143,17 @@ def pixel_sizes(kind, config, vision):
     return sizes
 
 
-def randomise(model):
+def randomise(model, gain):
     """The usual small weights give one token for ever, and a gate or a sink that starts at zero would hide itself."""
     for path, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             if not weight.is_floating_point():
                 continue
-            if sum(size > 1 for size in weight.shape) > 1:
+            if isinstance(module, torch.nn.Embedding):
+                weight.normal_(0, 1 / float(getattr(module, "embed_scale", 1)))
+            elif sum(size > 1 for size in weight.shape) > 1:
                 convolution = isinstance(module, torch.nn.modules.conv._ConvNd)
-                weight.normal_(0, 1.5 * (weight[0].numel() if convolution else weight.shape[-1]) ** -0.5)
+                weight.normal_(0, gain * (weight[0].numel() if convolution else weight.shape[-1]) ** -0.5)
             elif "bias" in name or "norm" in f"{path}{type(module).__name__}".lower():
                 weight.add_(torch.randn_like(weight), alpha=0.05)
             elif not weight.any() or not weight.isfinite().all():

@@ -21,6 +21,7 @@ class Recipe:
     # is `<x>` unless it is given here. None leaves the name out.
     tokens: dict = field(default_factory=dict)
     specials: tuple = ()  # control tokens with no name
+    last: tuple = ()  # named tokens that must end the vocabulary, in this order
     bos: bool = False  # whether the template writes a BOS, and the tokenizer adds one
     image: str = "{image_token}"  # what the template writes for an image; it may use the names of tokens
     template: str | None = None  # a whole template, in place of the usual one
@@ -32,6 +33,7 @@ class Recipe:
     pixels: dict = field(default_factory=dict)  # the image processor's arguments
     arguments: dict = field(default_factory=dict)  # the processor's, including parts such as `feature_extractor`
 
+    gain: float = 1.5  # of the random weights; a model that normalises its residual stream forgets its input at 1.5
     generation: dict = field(default_factory=dict)
     finish: Callable | None = None  # called with the model and the processor, just before they are saved
     image_counts: tuple = (0, 1, 2, 3)
@@ -44,6 +46,10 @@ class Recipe:
 def merged(base, changes):
     both = {key for key in changes if isinstance(changes[key], dict) and isinstance(base.get(key), dict)}
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
+
+
+def named(*names):
+    return {f"{name}_token": f"<{name}>" for name in names}
 
 
 def token_id(token):
