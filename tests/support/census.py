@@ -90,7 +90,7 @@ def traits_of(language, opaque):
         "sliding windows": any(reach.window and not reach.chunked for reach in reaches),
         "chunked windows": any(reach.chunked for reach in reaches),
         "two-way spans": anatomy.two_way,
-        "row states": not all(language._row_modules.modules.values()),
+        "row states": not all(language.row_modules.modules.values()),
         "shared keys": any(layer.source != number for number, layer in enumerate(anatomy.layers)),
         "mixed shapes": len({layer[1:4] for layer in anatomy.layers}) > 1,
         "experts": any("experts" in name for name, _ in language.model.named_parameters()),

@@ -8,7 +8,7 @@ from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.engines.transformers.batching.memory_pressure import MemoryPressure
 from stages.engines.transformers.batching.next_token import Choice, NextToken
-from stages.engines.transformers.batching.runner import Runner
+from stages.engines.transformers.batching.runner import ImagesRefusedError, Runner
 from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE, Pace, Plan, Scheduler
 from stages.engines.transformers.batching.sequence import Sequence
 from stages.engines.transformers.model.anatomy import UnsupportedError
@@ -35,6 +35,7 @@ class ContinuousBatching:
         self._states_limit_rows = rows < max_batch
         self._pressure = MemoryPressure(self._scheduler, runner.vision, not language.has_row_states, meter)
         self._unread: tuple[Choice, list[Sequence]] | None = None  # the last step's tokens, still on the device
+        self._whole_images = False
         self._prefill_seconds = 0.0  # since the last step with no prompt in it
         self._pause_ends = 0.0
 
@@ -43,8 +44,8 @@ class ContinuousBatching:
         return not self._scheduler.waiting and not self._scheduler.running
 
     def add(self, sequence: Sequence) -> None:
-        language, request = self._runner.language, sequence.request
-        sequence.spans = two_way.spans(request.token_inputs) if (two_way := language.anatomy.two_way) else []
+        language = self._runner.language
+        sequence.find_spans(language.anatomy.two_way, self._whole_images)
         if sequence.full_length <= language.longest and self._scheduler.fits(sequence):
             self._scheduler.add(sequence)
             return
@@ -66,6 +67,11 @@ class ContinuousBatching:
         self._count(plan, paused)
         try:
             self._carry_out(plan)
+        except ImagesRefusedError:
+            if self._whole_images:
+                raise
+            self._start_over_with_whole_images()
+            return
         except torch.OutOfMemoryError:
             pass  # dealt with below, once the traceback has let go of the step's tensors
         else:
@@ -101,6 +107,15 @@ class ContinuousBatching:
             self._unread = choice, sequences
         if not self._pace.looks_ahead:
             self._read_tokens()
+
+    def _start_over_with_whole_images(self) -> None:
+        self._meter.notice("This model takes no part of an image by itself, so each image is prefilled in one step.")
+        self._whole_images = True
+        self._scheduler.prefixes.clear()
+        for sequence in self.unanswered():
+            self._scheduler.release(sequence)
+            sequence.length = sequence.prompt_length + len(sequence.tokens)
+            self.add(sequence)
 
     def _read_tokens(self) -> None:
         unread, self._unread = self._unread, None

@@ -52,8 +52,10 @@ def fast_runner(model: Any, options: EngineOptions, budget: MemoryBudget, change
         expected = torch.stack([_own_logits(model, row) for row in rows])
         language = LanguageModel(model, changes, max_batch, budget.kv_cache)
         runner = Runner(language, Vision(model, budget.features, meter), meter)
-        if not close(_probe(runner, with_types=False), expected):
-            raise UnsupportedError("its logits over our cache differ from its own")
+        while not close(_probe(runner, with_types=False), expected):
+            if not language.row_modules.pads:
+                raise UnsupportedError("its logits over our cache differ from its own")
+            language.row_modules.pads = False
     except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
         raise UnsupportedError(first_line(error)) from error
     if has_fused_attention(model.device):
@@ -133,7 +135,7 @@ def _probe(runner: Runner, with_types: bool) -> Tensor:
     for prompt, reply in _PROBES:
         types = {two_way.input: np.resize(TYPES, len(prompt))} if two_way else {}
         sequence = Sequence(Request("", prompt, GenerationOptions(max_new_tokens=len(reply) + 1), token_inputs=types))
-        sequence.spans = two_way.spans(types) if two_way else []
+        sequence.find_spans(two_way, whole_images=False)
         scheduler.add(sequence)
         replies[sequence] = iter(reply)
     last = {}

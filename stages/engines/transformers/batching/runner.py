@@ -2,25 +2,32 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stages.core.errors import first_line
 from stages.core.meter import Meter
 from stages.core.request import Array, Request
 from stages.engines.transformers import internals
 from stages.engines.transformers.batching.cuda_graphs import Graphs
 from stages.engines.transformers.batching.scheduler import Piece, Plan
 from stages.engines.transformers.batching.sequence import Sequence
+from stages.engines.transformers.model import tiles
+from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.language_model import LanguageModel
 from stages.engines.transformers.model.pack import Pack, Segment
 from stages.engines.transformers.model.transfer import to_device
 from stages.engines.transformers.model.vision import Features, Share, Vision
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id")
+
+
+class ImagesRefusedError(UnsupportedError):
+    """The model's own check of a step's image tokens against its features has failed."""
 
 
 @dataclass
@@ -48,10 +55,9 @@ class Runner:
         self.language.cache.prepare(plan.copies, plan.fresh, plan.entries)
         if not plan.prefills:
             return None
-        self.language.clear([piece.slot for piece in plan.started])
         for piece in plan.started:
             self._start(piece)
-        plan.prefills.sort(key=lambda piece: (piece.end - piece.start > 1, not piece.start, piece.end))
+        plan.prefills.sort(key=lambda piece: (not piece.start, piece.end - piece.start))
         shares = []
         for sequence, slot, start, end, _ in plan.prefills:
             prompt = self._prompts[slot]
@@ -70,7 +76,10 @@ class Runner:
             return self._run(plan.decodes, plan.prefills, {})
         # The model would put image features in the place of any image token, even one that a reply came up with.
         apart = _split(self._has_placeholder, plan.decodes), _split(self._has_placeholder, plan.prefills)
-        logits, pieces = self._run(*(others for _, others in apart), {"mm_encoder_outputs": images})
+        try:
+            logits, pieces = self._run(*(others for _, others in apart), {"mm_encoder_outputs": images})
+        except ValueError as error:
+            raise ImagesRefusedError(first_line(error)) from error
         if not any(strays for strays, _ in apart):
             return logits, pieces
         more_logits, more_pieces = self._run(*(strays for strays, _ in apart), {})
@@ -97,7 +106,7 @@ class Runner:
             segments.append(Segment(offset, end - start, start))
             offset += end - start
             wanted += [offset - 1] * sampled
-        pasts = np.array([*pasts, *(segment.past for segment in segments if segment.length == 1)], np.int64)
+        pasts = np.array([*pasts, *(segment.past for segment in segments if segment.length == 1 and segment.past)], np.int64)
         parts = [columns, *(self._prompts[slot].columns[:, start:end] for _, slot, start, end, _ in prefills)]
         pack = Pack(to_device(self._state(np.hstack(parts)), device), pasts, segments[len(pasts) - len(decodes) :])
         for name in {name for piece in prefills for name in piece.sequence.request.token_inputs} & self._takes:
@@ -127,7 +136,7 @@ class Runner:
         ids = np.array(request.token_ids + sequence.tokens)
         index, two_way = np.arange(len(ids)), self.language.anatomy.two_way
         bounds = two_way.bounds(request.token_inputs, len(ids)) if two_way else [index, index + 1]
-        positions = _positions(self.language.model, request)
+        positions = _positions(self.language, request)
         shift = positions[:, -1] + 1 - sequence.prompt_length
         positions = np.hstack([positions, index[sequence.prompt_length :] + shift[:, None]])
         self._rows[:, piece.slot] = [sequence.prompt_length, *shift]
@@ -143,15 +152,17 @@ def _is_image(sequence: Sequence, ids: Array) -> Array:
     return (ids == sequence.request.image_token_id) & (np.arange(len(ids)) < sequence.prompt_length)
 
 
-def _positions(model: Any, request: Request) -> Array:
+def _positions(language: LanguageModel, request: Request) -> Array:
     """[axes, tokens]: a prompt's positions as `generate` would find them."""
-    ids = torch.tensor([request.token_ids])
-    inputs = {name: torch.tensor(values)[None] for name, values in request.token_inputs.items()}
-    inputs |= {name: torch.tensor(v) for name, v in request.opaque_inputs.items() if getattr(v, "dtype", 0) == np.int64}
+    sizes = {name: values for name, values in request.opaque_inputs.items() if values.dtype.kind in "iO"}
+    inputs = tiles.model_inputs(replace(request, tiles=[], opaque_inputs=sizes), torch.device("cpu"))
     if grids := [tile.grid for tile in request.tiles if tile.grid]:
         inputs["image_grid_thw"] = torch.tensor(grids)
-    inputs["attention_mask"] = torch.ones_like(ids)
-    return internals.position_ids(model, ids, inputs).reshape(-1, ids.shape[1]).numpy()
+    inputs["attention_mask"] = torch.ones_like(ids := inputs.pop("input_ids"))
+    positions = internals.position_ids(language.model, ids, inputs).reshape(-1, ids.shape[1]).numpy()
+    if len(positions) not in (1, language.axes) or (positions % 1).any():
+        raise UnsupportedError("the positions of its images are of another kind than those of its text")
+    return np.broadcast_to(positions.astype(np.int64), (language.axes, ids.shape[1]))
 
 
 def _split(test: Callable[[Piece], bool], pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:

@@ -4,10 +4,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from stages.core.errors import RowError
 from stages.core.record import FinishReason
 from stages.core.request import Chunk, Request
-from stages.engines.transformers.model.anatomy import Span
+from stages.engines.transformers.model.anatomy import Span, TwoWay
 
 Completion = tuple[list[int], FinishReason, float]  # with the sum of the tokens' log-probabilities, if asked for
 
@@ -35,7 +37,7 @@ class Sequence:
     ran_out_alone: bool = False  # it has run out of memory with nothing left to make smaller
 
     # The scheduler's. They count a step that is planned as done.
-    spans: list[Span] = field(default_factory=list)  # whose tokens see one another, and so go in one step
+    spans: list[Span] = field(default_factory=list)  # that must go in one step
     chunks: list[Chunk] = field(default_factory=list)  # those of the request's that can be shared
     slot: int = -1  # its line in the tables on the device
     held: list[HeldPages] = field(default_factory=list)  # by group
@@ -49,6 +51,18 @@ class Sequence:
         self.prompt_length = len(self.request.token_ids)
         self.full_length = self.prompt_length + options.max_new_tokens
         self.length = self.prompt_length  # with its reply so far, and a token that may still be on the device
+
+    def find_spans(self, two_way: TwoWay | None, whole_images: bool) -> None:
+        """Tokens that see one another stay together. So does an image with its delimiters, which its features may set."""
+        is_image = np.array(self.request.token_ids) == self.request.image_token_id
+        edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist()
+        runs = zip(edges[::2], edges[1::2], strict=True) if whole_images else zip(edges, edges, strict=True)
+        spans = [(max(0, start - 1), min(end + 1, self.prompt_length)) for start, end in runs]
+        self.spans = []
+        for start, end in sorted(spans + (two_way.spans(self.request.token_inputs) if two_way else [])):
+            if self.spans and start < self.spans[-1][1]:
+                start, end = self.spans[-1][0], max(end, self.spans.pop()[1])
+            self.spans.append((start, end))
 
     def restart(self) -> None:
         self.tokens, self.logprob, self.matcher, self.length = [], 0, None, self.prompt_length

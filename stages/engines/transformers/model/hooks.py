@@ -7,19 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from stages.engines.transformers import internals
 from stages.engines.transformers.model.anatomy import UnsupportedError
 
 _NAME = "panscan"
-
-
-class MaskRule(NamedTuple):
-    """The model's own mask, left as a function of (batch, head, query index, key index)."""
-
-    allows: Callable[[Any, Any, Tensor, Tensor], Tensor]
-    window: int | None
 
 
 class Call(NamedTuple):
@@ -30,18 +23,19 @@ class Call(NamedTuple):
     key: Tensor  # [tokens, kv heads, dim]
     value: Tensor
     scale: float
-    rule: Any = None  # a MaskRule, unless the model makes its mask by other means
+    mask: Any = None
     window: int | None = None
     cap: float | None = None  # on the scores
     sinks: Tensor | None = None  # [tokens, heads]: the score of one more key, which has no value
     picked: Tensor | None = None  # [tokens, picks]: the only keys that each token sees, padded with -1
-    bias: Tensor | None = None  # [heads, tokens, keys], as if all tokens were one row
+    bias: Tensor | None = None  # [heads, tokens, keys of the longest row]
 
 
 @dataclass
 class _Step:
     attend: Callable[[int, Call], Tensor]  # from the layer's number and its call, to [tokens, heads, value dim]
     wanted: Tensor | None  # the tokens whose logits are needed, if not all
+    make_mask: Callable[..., Tensor] | None  # a step needs none of the model's masks
     layer: int = -1
 
 
@@ -50,18 +44,23 @@ _step: ContextVar[_Step] = ContextVar("step")
 
 @contextmanager
 def installed(model: Any) -> Iterator[None]:
+    heads = (part.get_output_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel))
+    if (head := next(filter(None, heads), None)) is None:
+        raise UnsupportedError("it names no output layer")
     before = internals.text_attention(model)
     internals.set_text_attention(model, _NAME)
     try:
-        with model.get_output_embeddings().register_forward_pre_hook(_keep_wanted):
+        with head.register_forward_pre_hook(_keep_wanted):
             yield
     finally:
         internals.set_text_attention(model, before)
 
 
 @contextmanager
-def during(attend: Callable[[int, Call], Tensor], wanted: Tensor | None = None) -> Iterator[None]:
-    token = _step.set(_Step(attend, wanted))
+def during(
+    attend: Callable[[int, Call], Tensor], wanted: Tensor | None = None, make_mask: Callable[..., Tensor] | None = None
+) -> Iterator[None]:
+    token = _step.set(_Step(attend, wanted, make_mask))
     try:
         yield
     finally:
@@ -91,7 +90,9 @@ def _attend(
     return step.attend(step.layer, Call(module, query, key, value, scale, attention_mask, *terms))[None], None
 
 
+def _mask(**arguments: Any) -> Tensor | None:
+    return make(**arguments) if (make := _step.get().make_mask) else None
+
+
 AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(
-    _NAME, lambda *, mask_function, local_size=None, **_: MaskRule(mask_function, local_size)
-)
+AttentionMaskInterface.register(_NAME, _mask)

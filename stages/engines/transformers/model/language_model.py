@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,6 @@ from stages.engines.transformers.model.plain_attention import PlainAttention
 from stages.engines.transformers.model.row_modules import RowModules
 from stages.engines.transformers.model.row_states import RowStates
 from stages.engines.transformers.model.survey import cache_argument, survey
-from stages.engines.transformers.model.transfer import to_device
 
 Attention = Callable[[Anatomy, KVCache, Pack], Callable[[int, hooks.Call], Tensor]]
 
@@ -37,11 +35,10 @@ class LanguageModel:
         self._cache_argument = cache_argument(model)
         changes.enter_context(hooks.installed(model))
         self.anatomy, modules = survey(model, self._states)
-        self._row_modules = RowModules(self._states, modules)
-        changes.enter_context(self._row_modules.installed())
+        self.row_modules = RowModules(self._states, modules)
+        changes.enter_context(self.row_modules.installed())
 
-        one = torch.zeros(1, 1, dtype=torch.long)
-        self._position_shape = internals.position_ids(model, one, {"attention_mask": one + 1}).shape[:-1]
+        self._position_shape = _position_shape(model)
         self.axes = self._position_shape.numel()
         # Where rows have a state, it gets half of the memory at most.
         self.slots = max(_FEWEST_SLOTS, min(max_batch, int(memory / 2 / max(1, self._states.bytes_per_row))))
@@ -59,19 +56,16 @@ class LanguageModel:
     @property
     def has_row_states(self) -> bool:
         """Such a row cannot start from another's prefix, or take a step back."""
-        return bool(self._row_modules.modules)
-
-    def clear(self, slots: list[int]) -> None:
-        if slots and self.has_row_states:
-            self._states.clear(to_device(np.array(slots), self.device))
+        return bool(self.row_modules.modules)
 
     def __call__(self, pack: Pack, wanted: Tensor | None = None, **inputs: Any) -> Tensor:
         """Stores the pack's tokens. Returns the logits of those that are `wanted`, or of all: [tokens, vocabulary]."""
         state = pack.state
         self._states.pack = pack
-        if self.anatomy.biased:  # the model then works out its bias for every distance that a row has
-            self._states.keys_before = max([*pack.pasts.tolist(), *(segment.past for segment in pack.segments)])
-        self._row_modules.start(pack)
+        if self.anatomy.biased:
+            ends = [*(pack.pasts + 1).tolist(), *(past + length for _, length, past in pack.segments)]
+            self._states.longest_row = max(ends)
+        self.row_modules.start(pack)
         with hooks.during((self.fused or PlainAttention)(self.anatomy, self.cache, pack), wanted):
             return self.model(
                 input_ids=torch.where(state[TOKEN] < 0, self.latest[state[SLOT]], state[TOKEN])[None],
@@ -80,3 +74,10 @@ class LanguageModel:
                 **{self._cache_argument: self._states},
                 **inputs,
             ).logits[0]
+
+
+def _position_shape(model: Any) -> torch.Size:
+    """Before the tokens' axis. Where rotary positions have three axes, a fourth counts tokens."""
+    one = torch.zeros(1, 1, dtype=torch.long)
+    shape = internals.position_ids(model, one, {"attention_mask": one + 1}).shape[:-1]
+    return torch.Size([4, 1]) if len(shape) == 1 and hasattr(model.base_model, "get_rope_index") else shape

@@ -11,7 +11,7 @@ TOKEN, SLOT, INDEX, RANGES = range(4)  # the rows of `Pack.state`
 
 
 class Segment(NamedTuple):
-    """Several tokens of one row."""
+    """Several tokens of one row, or its first."""
 
     offset: int  # of the first, in the pack
     length: int
@@ -20,7 +20,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack:
-    """The rows that bring a single token come first, and then the segments."""
+    """The singles come first, each one more token of a row, and then the segments."""
 
     # A column for each token: its id, its row's slot, its index in the row, three ranges for each reach of the
     # model's, and its position on each axis. So one copy takes all of it to the device.

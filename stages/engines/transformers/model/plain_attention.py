@@ -85,11 +85,8 @@ class PlainAttention:
         if call.cap:
             scores = (scores / call.cap).tanh() * call.cap
         if call.bias is not None:
-            _, tokens, columns = call.bias.shape
-            own = torch.arange(columns - tokens, columns, device=scores.device) - self._pack.state[INDEX]
-            columns_of_keys = (own[band.tokens].view(rows, -1, 1) + band.keys).clamp(0, columns - 1)
             bias = call.bias[:, band.tokens].unflatten(1, (rows, -1)).transpose(0, 1)
-            scores = scores + bias.gather(3, columns_of_keys[:, None].expand_as(scores))
+            scores = scores + bias.gather(3, band.keys.clamp(max=bias.shape[3] - 1)[:, None].expand_as(scores))
         scores = scores + mask
         if call.sinks is not None:
             sinks = call.sinks[band.tokens].unflatten(0, (rows, -1)).transpose(1, 2)

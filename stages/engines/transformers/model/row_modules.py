@@ -21,12 +21,12 @@ _MOST_PADDING = 1.25
 
 @dataclass(frozen=True)
 class _Batch:
-    """Neighbouring rows of the pack, padded on the left. Only rows with no past are padded, so their state stays 0."""
+    """Neighbouring rows of the pack, padded on the left. Only rows with no past are ever padded."""
 
     pack: Pack
     tokens: slice
     lengths: list[int]
-    longest_row: int  # with its past
+    past: int  # of the longest row
 
     @cached_property
     def slots(self) -> Tensor:
@@ -41,12 +41,13 @@ class _Batch:
     @cached_property
     def padding(self) -> Tensor:
         """[rows, 1]: how much shorter each row is than the longest."""
-        return self.longest_row - 1 - self.rows(self.pack.state[None, INDEX])[:, -1:]
+        return self.past + max(self.lengths) - 1 - self.rows(self.pack.state[None, INDEX])[:, -1:]
 
     @cached_property
     def counts(self) -> Tensor:
         """[rows, longest row + 1]: how many tokens come before each column. An indexer takes this as its mask."""
-        return (torch.arange(self.longest_row + 1, device=self.padding.device) - self.padding).clamp(min=0)
+        columns = torch.arange(self.past + max(self.lengths) + 1, device=self.padding.device)
+        return (columns - self.padding).clamp(min=0)
 
     @cached_property
     def _places(self) -> Tensor:
@@ -73,6 +74,7 @@ class RowModules:
     def __init__(self, states: RowStates, modules: dict[Any, bool]) -> None:
         """`modules` says of each whether it is an indexer."""
         self.modules = modules
+        self.pads = bool(modules)  # whether new rows of different lengths may share a call
         self._states = states
         self._batches: list[_Batch] = []
 
@@ -90,17 +92,17 @@ class RowModules:
     def start(self, pack: Pack) -> None:
         if not self.modules:
             return
-        singles = _Batch(pack, slice(pack.singles), [1] * pack.singles, int(pack.pasts.max(initial=0)) + 1)
+        singles = _Batch(pack, slice(pack.singles), [1] * pack.singles, int(pack.pasts.max(initial=0)))
         self._batches = [singles] if pack.singles else []
-        for group in _groups(pack.segments):
+        for group in _groups(pack.segments, _MOST_PADDING if self.pads else 1):
             tokens, lengths = slice(group[0].offset, group[-1].offset + group[-1].length), [s.length for s in group]
-            self._batches.append(_Batch(pack, tokens, lengths, group[0].past + max(lengths)))
+            self._batches.append(_Batch(pack, tokens, lengths, group[0].past))
 
     def _run(self, forward: Callable[..., Any], names: list[str], indexer: bool, *given: Any, **named: Any) -> Tensor:
         arguments, outputs = dict(zip(names, given, strict=False)) | named, []
         for batch in self._batches:
             masks = {name: batch.counts if indexer else batch.real for name in names if name.endswith("mask")}
-            self._states.lend(batch.slots)
+            self._states.lend(batch.slots, fresh=not batch.past)
             output = forward(**{name: batch.rows(value) for name, value in arguments.items()} | masks)
             self._states.take_back()
             if indexer:  # from columns of the padded batch to indices in the row
@@ -112,12 +114,12 @@ class RowModules:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
 
 
-def _groups(segments: list[Segment]) -> list[list[Segment]]:
+def _groups(segments: list[Segment], most_padding: float) -> list[list[Segment]]:
     groups: list[list[Segment]] = []
     for segment in segments:
         lengths = [other.length for other in (*groups[-1], segment)] if groups else []
         fresh = groups and not segment.past and not groups[-1][0].past
-        if fresh and max(lengths) * len(lengths) <= _MOST_PADDING * sum(lengths):
+        if fresh and max(lengths) * len(lengths) <= most_padding * sum(lengths):
             groups[-1].append(segment)
         else:
             groups.append([segment])

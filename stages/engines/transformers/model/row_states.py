@@ -20,11 +20,12 @@ class RowStates(DynamicCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
         self.pack: Pack | None = None
-        self.keys_before = 0  # how many keys the model is to think that there are before the pack
+        self.longest_row = 0  # set for a model whose position bias needs each token's index in its row
         self._states: dict[_Key, Tensor] = {}  # [slots, ...], made when the model first asks for each
         self._indexed: dict[tuple[int, str], Tensor] = {}  # [slots, keys, dim]: an indexer's, for the longest row
         self._count = 1
         self._slots: Any = None  # those of the rows at hand
+        self._fresh = True
         self._lent: dict[_Key, Tensor] = {}  # their states, which a layer may change in place
         self._kinds: set[str] = set()
 
@@ -36,13 +37,9 @@ class RowStates(DynamicCache):
         self._count, self._indexed = slots, {}
         self._states = {key: zeros((slots, *s.shape[1:]), s.dtype, s.device) for key, s in self._states.items()}
 
-    def clear(self, slots: Tensor) -> None:
-        """A state of zeros is that of a row with no tokens yet."""
-        for state in self._states.values():
-            state.index_fill_(0, slots, 0)
-
-    def lend(self, slots: Tensor) -> None:
-        self._slots, self._lent = slots, {}
+    def lend(self, slots: Tensor, fresh: bool) -> None:
+        """`fresh` rows have no state yet, whatever their slots hold."""
+        self._slots, self._fresh, self._lent = slots, fresh, {}
 
     def take_back(self) -> set[str]:
         """Stores the rows' new states. Returns the kinds of state that were used since the last call."""
@@ -52,7 +49,7 @@ class RowStates(DynamicCache):
         return kinds
 
     def _get(self, key: _Key) -> Tensor | None:
-        if key not in self._lent and key in self._states:
+        if key not in self._lent and not self._fresh:
             self._lent[key] = self._states[key].index_select(0, self._slots)
         return self._lent.get(key)
 
@@ -75,11 +72,11 @@ class RowStates(DynamicCache):
         index = self.pack.state[INDEX]
         return index - torch.arange(len(index), device=index.device)
 
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return self.keys_before
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self.get_seq_length(layer_idx) if self.longest_row else 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.keys_before + query_length, 0
+        return self.longest_row or query_length, 0
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         pass

@@ -13,7 +13,7 @@ from torch import Tensor
 from stages.core.request import Array
 from stages.engines.transformers.model import hooks
 from stages.engines.transformers.model.anatomy import Anatomy, Layer, Reach, TwoWay, UnsupportedError
-from stages.engines.transformers.model.hooks import Call, MaskRule
+from stages.engines.transformers.model.hooks import Call
 from stages.engines.transformers.model.row_states import RowStates
 
 TYPES = np.array([0, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 0])  # text with two images
@@ -35,8 +35,8 @@ def survey(model: Any, states: RowStates) -> tuple[Anatomy, dict[Any, bool]]:
     types = {name: TYPES for name in _TYPE_INPUTS if name in inspect.signature(model.forward).parameters}
     inputs = {name: torch.tensor(row, device=model.device)[None] for name, row in types.items()}
     ids = torch.arange(20, 20 + len(TYPES), device=model.device)[None]
-    states.lend(ids.new_zeros(1))
-    with hooks.during(note), _watching(model, states) as modules:
+    states.lend(ids.new_zeros(1), fresh=True)
+    with hooks.during(note, make_mask=_make_mask), _watching(model, states) as modules:
         model(input_ids=ids, **inputs, **{cache_argument(model): states}, use_cache=True)
     if not calls:
         raise UnsupportedError("it does not use transformers' attention interface")
@@ -60,26 +60,31 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage() and one.storage_offset() == other.storage_offset()
 
 
+def _make_mask(*, mask_function: Any, device: torch.device, local_size: int | None = None, **_: Any) -> Tensor:
+    """In place of True, the mask holds 1 more than the length of its window."""
+    index = torch.arange(len(TYPES), device=device)
+    zero = index.new_zeros(1, 1)
+    return mask_function(zero, zero, index[:, None], index[None])[None, None] * (1 + (local_size or 0))
+
+
 def _mask_of(call: Call) -> Array:
     if call.picked is not None:
-        return np.tri(len(TYPES), dtype=bool)
-    if not isinstance(call.rule, MaskRule):
+        return np.tri(len(TYPES), dtype=int)
+    if not isinstance(call.mask, Tensor) or call.mask.dtype != torch.long:
         raise UnsupportedError("it does not use transformers' common masks")
-    index = torch.arange(len(TYPES), device=call.query.device)
-    zero = index.new_zeros(1, 1)
-    return np.array(call.rule.allows(zero, zero, index[:, None], index[None]).tolist())
+    return np.array(call.mask[0, 0].tolist())
 
 
 def _reach(call: Call, mask: Array, kinds: list[str] | None, two_way: TwoWay | None) -> Reach | None:
     """The reach that gives this mask. The window, which may be longer than the survey, is as the model states it."""
     kind = kinds[call.module.layer_idx] if kinds else ""
-    built_in = isinstance(call.rule, MaskRule) and call.rule.window  # then two-way spans are laid over the window
+    built_in = int(mask.max()) - 1  # then two-way spans are laid over the window
     plain = Reach(built_in or call.window or 0, kind == "chunked_attention", kind == "reference_sliding_attention")
     index = np.arange(len(TYPES))
     bounds = two_way.bounds({two_way.input: TYPES}, len(TYPES)) if two_way else np.stack([index, index + 1])
     for reach in (plain, plain._replace(two_way=True, two_way_passes_window=bool(built_in))):
         starts, ends, _ = (row[:, None] for row in reach.ranges(index, bounds, np.array(len(TYPES))))
-        if np.array_equal(mask, (index >= starts) & ((index <= index[:, None]) | (ends == ends.T))):
+        if np.array_equal(mask > 0, (index >= starts) & ((index <= index[:, None]) | (ends == ends.T))):
             return reach
     return None
 
@@ -91,6 +96,8 @@ def _watching(model: Any, states: RowStates) -> Iterator[dict[Any, bool]]:
 
     def leave(module: Any, given: tuple[Any, ...], named: dict[str, Any], _: Any) -> None:
         if any(value is states for value in (*given, *named.values())) and (kinds := states.take_back()):
+            for inner in module.modules():
+                found.pop(inner, None)
             found[module] = "indexer" in kinds
 
     with ExitStack() as stack:

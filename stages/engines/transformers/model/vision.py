@@ -1,12 +1,15 @@
 """Runs the vision tower apart from the language model, and hands out its features token by token."""
 
+import enum
 import inspect
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from stages.core.cache import SizedCache
 from stages.core.meter import Meter
@@ -18,6 +21,10 @@ from stages.engines.transformers.model.cpu_threads import ThreadGroups
 # A tile's share of `get_image_features`' output, each [tokens, size]: what replaces its tokens, and then what some
 # models add to their first layers.
 Features = list[Tensor]
+
+_FEATURES = ("pooler_output", "deepstack_features")
+_TOWER_ONLY = ("last_hidden_state", "hidden_states", "attentions")
+_Blank = enum.Enum("_Blank", "TENSOR LIST")
 
 
 class Share(NamedTuple):
@@ -53,7 +60,7 @@ class Vision:
         self._meter = meter
         self._encode = getattr(model.base_model, "get_image_features", None) or model.get_image_features
         self._takes = inspect.signature(self._encode).parameters.keys()
-        self._like: Any = None  # an output of the tower's, without its features
+        self._form: Any = None  # an output of the tower's, with blanks in place of its features
         self._thread_groups = ThreadGroups(torch.get_num_threads() if model.device.type == "cpu" else 1)
 
     def encoder_outputs(self, shares: list[Share]) -> dict[str, Any]:
@@ -73,7 +80,7 @@ class Vision:
             if rows.stop < tile.tokens:
                 share.unfinished[tile.key] = found[tile.key]
         layers = zip(*([part[rows] for part in found[tile.key]] for _, tile, rows in wanted), strict=True)
-        return {"image": self._like([torch.cat(layer) for layer in layers])}
+        return {"image": _filled(self._form, iter(layers))}
 
     def forget(self) -> None:
         self._recent.clear()
@@ -98,10 +105,11 @@ class Vision:
         else:
             inputs = tiles.join(batch.tiles, batch.request, model.device)
         inputs = {name: _in_type(value, model.dtype) for name, value in inputs.items() if name in self._takes}
-        self._like, layers = _taken_apart(self._encode(**inputs, return_dict=True))
+        layers: Features = []
+        self._form = _blanked(self._encode(**inputs, return_dict=True), layers)
         counts = [tile.tokens for tile in batch.tiles]
-        if any(len(layer) != sum(counts) for layer in layers):
-            raise UnsupportedError(f"it makes {len(layers[0])} image features for {sum(counts)} image tokens")
+        if (made := {len(layer) for layer in layers}) != {sum(counts)}:
+            raise UnsupportedError(f"it makes {max(made, default=0)} image features for {sum(counts)} image tokens")
         self._meter.count("tiles_encoded", len(counts))
         # Copies, since a view would keep the whole batch alive.
         return [[part.clone() for part in parts] for parts in zip(*(one.split(counts) for one in layers), strict=True)]
@@ -122,17 +130,28 @@ def _in_type(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _taken_apart(output: Any) -> tuple[Any, Features]:
-    """The features in the tower's output, and a function that makes such an output from others."""
-    parts = [output.pooler_output, *(output.get("deepstack_features") or [])]
-    kind, listed = type(output), [not isinstance(part, Tensor) for part in parts]
+def _blanked(output: Any, features: Features) -> Any:
+    """Moves the features out of the tower's output, into `features`."""
+    if isinstance(output, ModelOutput):
+        unused = {name: None for name in _TOWER_ONLY if name in output}
+        blanks = {"pooler_output": _blanked(output["pooler_output"], features)} if "pooler_output" in output else {}
+        if deep := output.get("deepstack_features"):
+            blanks["deepstack_features"] = [_blanked(layer, features) for layer in deep]
+        return replace(output, **unused, **blanks)
+    if isinstance(output, Tensor):
+        features.append(output.flatten(0, -2))
+        return _Blank.TENSOR
+    if not isinstance(output, list | tuple):
+        return output
+    if output and all(isinstance(part, Tensor) for part in output):
+        features.append(torch.cat([part.flatten(0, -2) for part in output]))
+        return _Blank.LIST
+    return [_blanked(part, features) for part in output]
 
-    def put_together(layers: Features) -> Any:
-        main, *deep = ([layer] if as_list else layer[None] for layer, as_list in zip(layers, listed, strict=True))
-        return kind(pooler_output=main, **{"deepstack_features": deep} if deep else {})
 
-    flat = [
-        torch.cat([one.flatten(0, -2) for one in (part if as_list else [part])])
-        for part, as_list in zip(parts, listed, strict=True)
-    ]
-    return put_together, flat
+def _filled(form: Any, layers: Iterator[tuple[Tensor, ...]]) -> Any:
+    if isinstance(form, ModelOutput):
+        return replace(form, **{name: _filled(form[name], layers) for name in _FEATURES if name in form})
+    if isinstance(form, _Blank):
+        return list(next(layers)) if form is _Blank.LIST else torch.cat(next(layers))[None]
+    return [_filled(part, layers) for part in form] if isinstance(form, list) else form

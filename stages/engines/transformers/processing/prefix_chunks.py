@@ -11,7 +11,7 @@ _TEXT_TOKENS = 16
 
 
 def chunks_of(request: Request) -> list[Chunk]:
-    """Chunks end after each run of image tokens, and every few tokens of text.
+    """Chunks end with the token that closes each run of image tokens, and every few tokens of text.
 
     The last token is in none: its logits are needed, so it is always computed.
     """
@@ -22,7 +22,7 @@ def chunks_of(request: Request) -> list[Chunk]:
     edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist()
     ends, start = [], 0
     for run_start, run_end in [*zip(edges[::2], edges[1::2], strict=True), (len(ids), len(ids))]:
-        ends += [*range(start + _TEXT_TOKENS, run_start + 1, _TEXT_TOKENS), start := run_end]
+        ends += [*range(start + _TEXT_TOKENS, run_start, _TEXT_TOKENS), start := run_end + 1]
     # The pixels' hashes, by the index of the first token that they change.
     places, offsets = np.flatnonzero(is_image), accumulate((tile.tokens for tile in request.units), initial=0)
     pixels = [(places[offset], tile.key) for tile, offset in zip(request.units, offsets, strict=False)]
