@@ -66,8 +66,11 @@ def examine(model_type, folder):
 def scored_completion(name, inputs, limit):
     """`generate`'s tokens, and their mean log-probability: a wrong mask may move that and no token."""
     steps = []
-    tokens = oracle.completion(name, inputs, limit, logits_processor=[lambda _, scores: steps.append(scores) or scores])
-    return tokens, mean(scores[0].log_softmax(-1)[token].item() for scores, token in zip(steps, tokens, strict=False))
+    with oracle.model(name).register_forward_hook(lambda _, __, output: steps.append(output.logits[0, -1])):
+        tokens = oracle.completion(name, inputs, limit)
+    if not steps:  # its `generate` goes straight to a language model within
+        oracle.completion(name, inputs, limit, logits_processor=[lambda _, scores: steps.append(scores[0]) or scores])
+    return tokens, mean(logits.log_softmax(-1)[token].item() for logits, token in zip(steps, tokens, strict=True))
 
 
 def preempting():

@@ -38,7 +38,7 @@ QWEN_3_5 = QWEN_STYLE.but(
     text=multi_axis(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.25) | {"head_dim": 2 * HEAD}
 )
 QWEN_4 = QWEN_3_5.but(
-    text={"hc_lowrank": 8, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 2 * HEAD}
+    text={"hc_lowrank": 8, "indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 2 * HEAD}
     | {"indexer_budget": 16, "indexer_compress_ratio": 4}
 )
 QWEN_4_NGRAMS = QWEN_4.but(

@@ -24,7 +24,8 @@ ANYWHERE = table(
         "q_lora_rank": 24,
         "qk_rope_head_dim": 8,
         "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
-        "linear_num_heads linear_num_value_heads index_n_heads": 4,
+        "linear_num_heads linear_num_value_heads": 4,
+        "index_n_heads": 32,  # with few, keys tie at a score of 0, and which of them `topk` takes is not defined
         "num_key_value_heads linear_num_key_heads num_experts_per_tok top_k_experts moe_k": 2,
         "n_group topk_group first_k_dense_replace": 1,
         "sliding_window sliding_window_size attention_chunk_size": WINDOW,

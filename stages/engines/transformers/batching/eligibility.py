@@ -116,6 +116,8 @@ def _check_config(model: Any) -> None:
         raise UnsupportedError("its forward takes no ready image features")
     if "position_ids" not in takes:
         raise UnsupportedError("its forward takes no positions")
+    if states := [name for name in takes if name.endswith("_state")]:
+        raise UnsupportedError(f"its `generate` carries a {states[0].replace('_', ' ')} from step to step")
     if "'longrope'" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
         raise UnsupportedError("its rotary positions depend on the longest row of a batch")
     if settings := [name for name in _GENERATE_ONLY if getattr(model.generation_config, name, None)]:

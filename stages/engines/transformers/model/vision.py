@@ -104,6 +104,7 @@ class Vision:
             inputs = tiles.model_inputs(batch.request, model.device)
         else:
             inputs = tiles.join(batch.tiles, batch.request, model.device)
+        inputs.setdefault(next(iter(self._takes)), _largest(inputs))  # a processor may have an older name for the pixels
         inputs = {name: _in_type(value, model.dtype) for name, value in inputs.items() if name in self._takes}
         layers: Features = []
         self._form = _blanked(self._encode(**inputs, return_dict=True), layers)
@@ -126,6 +127,10 @@ def _parts_of(share: Share) -> list[tuple[Tile, slice]]:
     ]
 
 
+def _largest(inputs: dict[str, Any]) -> Any:
+    return max(inputs.values(), key=lambda value: getattr(value, "nbytes", 0))
+
+
 def _in_type(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
@@ -133,11 +138,13 @@ def _in_type(value: Any, dtype: torch.dtype) -> Any:
 def _blanked(output: Any, features: Features) -> Any:
     """Moves the features out of the tower's output, into `features`."""
     if isinstance(output, ModelOutput):
-        unused = {name: None for name in _TOWER_ONLY if name in output}
-        blanks = {"pooler_output": _blanked(output["pooler_output"], features)} if "pooler_output" in output else {}
-        if deep := output.get("deepstack_features"):
-            blanks["deepstack_features"] = [_blanked(layer, features) for layer in deep]
-        return replace(output, **unused, **blanks)
+        names = [name for name in _FEATURES if name in output] or ["last_hidden_state"]
+        blanks = {
+            name: [_blanked(layer, features) for layer in part] if name == _FEATURES[1] else _blanked(part, features)
+            for name, part in output.items()
+            if name in names
+        }
+        return replace(output, **{name: None for name in _TOWER_ONLY if name in output} | blanks)
     if isinstance(output, Tensor):
         features.append(output.flatten(0, -2))
         return _Blank.TENSOR
@@ -151,7 +158,7 @@ def _blanked(output: Any, features: Features) -> Any:
 
 def _filled(form: Any, layers: Iterator[tuple[Tensor, ...]]) -> Any:
     if isinstance(form, ModelOutput):
-        return replace(form, **{name: _filled(form[name], layers) for name in _FEATURES if name in form})
+        return replace(form, **{name: _filled(form[name], layers) for name in form})
     if isinstance(form, _Blank):
         return list(next(layers)) if form is _Blank.LIST else torch.cat(next(layers))[None]
     return [_filled(part, layers) for part in form] if isinstance(form, list) else form
