@@ -26,7 +26,9 @@ def outcome_of(model_type: str) -> Outcome:
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return examine(model_type, folder)
+            return examine(model_type, architectures.build(model_type, folder))
+        except architectures.NotBuilt as reason:
+            return Outcome("not built", str(reason))
         except Exception as error:
             traceback.print_exc(limit=-4)
             return Outcome("WRONG", f"{type(error).__name__}: {first_line(error)}")

@@ -51,7 +51,9 @@ def steps(scheduler: Scheduler, work: Callable[[random.Random], tuple[int, int, 
         yield plan
         for sequence in ended:
             scheduler.release(sequence)
-        ended = [one.sequence for one in plan.decodes + plan.prefills if one.sampled and one.end + 1 == ends[one.sequence]]
+        ended = [
+            one.sequence for one in plan.decodes + plan.prefills if one.sampled and one.end + 1 == ends[one.sequence]
+        ]
 
 
 def kv_bytes(model: Anatomy, pieces: list[Piece]) -> tuple[int, int]:

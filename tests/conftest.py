@@ -1,6 +1,6 @@
 import os
 from contextlib import chdir
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from hypothesis import settings
@@ -19,10 +19,18 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives a family's small checkpoint, built once. Any other name is a real model's."""
+    """Gives the small checkpoint of a family or of a model type, built once. A name with a slash is a real model's."""
+    from tests.support import architectures
     from tests.support.families import BUILDERS
 
-    return cache(lambda name: BUILDERS[name](tmp_path_factory.mktemp(name)) if name in BUILDERS else name)
+    def build(name):
+        if "/" in name:
+            return name
+        if name not in BUILDERS and name not in architectures.NAMES:
+            pytest.skip(f"this release of transformers lacks {name}")
+        return BUILDERS.get(name, partial(architectures.build, name))(tmp_path_factory.mktemp(name))
+
+    return cache(build)
 
 
 @pytest.fixture

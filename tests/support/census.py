@@ -34,12 +34,8 @@ def chats_for(model_type):
     return [*chosen, *([turn("user", image(picture(7)), "red cat " * 12 + end)] for end in ("what", "count the"))]
 
 
-def examine(model_type, folder):
+def examine(model_type, name):
     """Fails an assertion if a prompt, a token or a reply's probability differs from transformers' own."""
-    try:
-        name = architectures.build(model_type, folder)
-    except architectures.NotBuilt as reason:
-        return Outcome("not built", str(reason))
     chats = chats_for(model_type)
     try:
         harness = Harness(name, resources={"max_batch": 3, "kv_cache_gb": 0.1}, generation={"logprobs": True})
@@ -65,12 +61,10 @@ def examine(model_type, folder):
 
 def scored_completion(name, inputs, limit):
     """`generate`'s tokens, and their mean log-probability: a wrong mask may move that and no token."""
-    steps = []
-    with oracle.model(name).register_forward_hook(lambda _, __, output: steps.append(output.logits[0, -1])):
-        tokens = oracle.completion(name, inputs, limit)
-    if not steps:  # its `generate` goes straight to a language model within
-        oracle.completion(name, inputs, limit, logits_processor=[lambda _, scores: steps.append(scores[0]) or scores])
-    return tokens, mean(logits.log_softmax(-1)[token].item() for logits, token in zip(steps, tokens, strict=True))
+    steps, raw = [], []  # one `generate` drops logits processors, and others go straight to a language model within
+    with oracle.model(name).register_forward_hook(lambda _, __, output: raw.append(output.logits[:, -1])):
+        tokens = oracle.completion(name, inputs, limit, logits_processor=[lambda _, s: steps.append(s) or s])
+    return tokens, mean(scores[0].log_softmax(-1)[n].item() for scores, n in zip(steps or raw, tokens, strict=True))
 
 
 def preempting():

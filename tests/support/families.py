@@ -113,7 +113,7 @@ def gemma3(folder):
 
 
 def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE, adds_bos=True):
-    """With `newer`, LLaVA-NeXT, whose image inputs only the fallback can pass on."""
+    """With `newer`, LLaVA-NeXT, whose image inputs do not split into tiles."""
     words = tokenizer(
         ["<pad>", "<s>", "</s>", "<image>"], adds_bos, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
     )
@@ -160,7 +160,7 @@ def qwen(folder, family):
         "out_hidden_size": 48,
         "patch_size": 8,
     }
-    if family == "Qwen3_5":  # recurrent layers, which only the fallback can serve
+    if family == "Qwen3_5":  # recurrent layers
         text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 48}
         text |= {
             "linear_key_head_dim": 8,

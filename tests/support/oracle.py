@@ -57,7 +57,9 @@ def completion(name, prepared, max_new_tokens, **settings):
         del settings["eos_token_id"]
         prepared, start = prepared | {"input_ids": prepared["input_ids"].clone()}, start - 1
     ids = model(name).generate(**prepared, max_new_tokens=max_new_tokens, **settings)
-    return ids[0, 1 if config.is_encoder_decoder else start :].tolist()
+    if config.is_encoder_decoder and config.model_type != "vision-encoder-decoder":  # whose prompt starts the decoder
+        start = 1
+    return ids[0, start:].tolist()
 
 
 def logprobs(name, prepared, tokens):

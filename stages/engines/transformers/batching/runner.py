@@ -106,7 +106,9 @@ class Runner:
             segments.append(Segment(offset, end - start, start))
             offset += end - start
             wanted += [offset - 1] * sampled
-        pasts = np.array([*pasts, *(segment.past for segment in segments if segment.length == 1 and segment.past)], np.int64)
+        pasts = np.array(
+            [*pasts, *(segment.past for segment in segments if segment.length == 1 and segment.past)], np.int64
+        )
         parts = [columns, *(self._prompts[slot].columns[:, start:end] for _, slot, start, end, _ in prefills)]
         pack = Pack(to_device(self._state(np.hstack(parts)), device), pasts, segments[len(pasts) - len(decodes) :])
         for name in {name for piece in prefills for name in piece.sequence.request.token_inputs} & self._takes:

@@ -75,6 +75,8 @@ def _keep_wanted(_: Any, inputs: tuple[Tensor, ...]) -> Tensor | None:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    if not hasattr(module, "layer_idx"):  # it keeps no keys, so it mixes something other than tokens
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     if options.get("block_indices") is not None:
         raise UnsupportedError("its attention picks whole blocks of keys")
     query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)

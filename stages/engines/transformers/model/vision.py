@@ -104,7 +104,9 @@ class Vision:
             inputs = tiles.model_inputs(batch.request, model.device)
         else:
             inputs = tiles.join(batch.tiles, batch.request, model.device)
-        inputs.setdefault(next(iter(self._takes)), _largest(inputs))  # a processor may have an older name for the pixels
+        inputs.setdefault(
+            next(iter(self._takes)), _largest(inputs)
+        )  # a processor may have an older name for the pixels
         inputs = {name: _in_type(value, model.dtype) for name, value in inputs.items() if name in self._takes}
         layers: Features = []
         self._form = _blanked(self._encode(**inputs, return_dict=True), layers)

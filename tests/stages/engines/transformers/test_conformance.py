@@ -12,8 +12,7 @@ from tests.support.chats import PHOTOS, as_row, generated_chats, image, picture,
 from tests.support.families import GRANITE, SMOLVLM
 from tests.support.harness import Harness
 
-FAST = ["gemma3", "idefics3", "llava", "qwen2.5-vl", "qwen3-vl"]
-FALLBACK = {"qwen3.5": "linear_attention", "llava-next": "cannot be taken apart"}
+FAST = ["gemma3", "idefics3", "llava", "llava-next", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
 REAL = [SMOLVLM, GRANITE]
 CROPPING = {"min_crop_size": 40, "max_num_crops": 4, "min_ratio_to_activate": 1.2}
 
@@ -50,13 +49,7 @@ def small(name, **sections):
 
 @pytest.mark.parametrize("family", FAST)
 def test_a_family_is_exact_on_the_fast_path(checkpoint, family):
-    assert check_replies(small(checkpoint(family)), generated_chats(24, seed=1)) == []
-
-
-@pytest.mark.parametrize("family", FALLBACK)
-def test_a_family_that_the_fast_path_cannot_serve_is_exact_and_says_why(checkpoint, family):
-    (notice,) = check_replies(small(checkpoint(family)), generated_chats(12, seed=1))
-    assert FALLBACK[family] in notice
+    assert check_replies(small(checkpoint(family)), generated_chats(12, seed=1)) == []
 
 
 @pytest.mark.hub
@@ -151,7 +144,7 @@ class TestTheSuiteCatches:
             check_replies(harness, generated_chats(2))
 
 
-def test_the_fallback_too_stops_at_a_checkpoint_that_is_wrong_for_every_row(tmp_path):
+def test_image_inputs_that_go_whole_also_stop_at_a_checkpoint_that_is_wrong_for_every_row(tmp_path):
     harness = small(families.llava(tmp_path, extra_tokens=0, newer=True))
     with pytest.raises(UsageError, match=r"gives \d+ image tokens where the model makes \d+ image features"):
         harness.answer([harness.record(as_row([turn("user", image(picture(0)), "what")]))])

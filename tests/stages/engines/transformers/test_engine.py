@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 
 from stages.core.errors import RowError
+from stages.core.request import Candidate
 from stages.engines.transformers import engine as engine_module
 from stages.engines.transformers.batching import continuous
 from stages.engines.transformers.batching.runner import Runner
-from stages.engines.transformers.model.attention import UnsupportedError
+from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE
+from stages.engines.transformers.model.anatomy import UnsupportedError
 from tests.support import oracle
 from tests.support.agreement import check_against_generate
 from tests.support.chats import PHOTOS, as_row, generated_chats, image, picture, turn
@@ -25,13 +27,13 @@ CHAT = [turn("user", image(picture(1)), "what is this")]
 @pytest.fixture
 def prefills_mid_decode(monkeypatch):
     """Notes each prefill that joins rows which are already decoding."""
-    seen, prefill = [], Runner.prefill
+    seen, run = [], Runner.run
 
-    def watched(self, sequences, width):
-        seen.extend(sequence.request.id for sequence in sequences if sequence.slot >= len(sequences))
-        return prefill(self, sequences, width)
+    def watched(self, plan, images):
+        seen.extend(piece.sequence.request.id for piece in plan.started if plan.decodes)
+        return run(self, plan, images)
 
-    monkeypatch.setattr(Runner, "prefill", watched)
+    monkeypatch.setattr(Runner, "run", watched)
     return seen
 
 
@@ -43,12 +45,37 @@ def no_fast_path(monkeypatch):
     monkeypatch.setattr(engine_module, "fast_runner", refuse)
 
 
-@pytest.mark.parametrize("resources", [{"max_batch": 3}, {"kv_cache_gb": 0.001}], ids=["few slots", "little memory"])
-def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint, prefills_mid_decode, resources):
-    limits = [40, 3, 17, 1, 25, 60, 9, 30] * 2
-    readings = check_against_generate(checkpoint("gemma3"), generated_chats(16), limits, resources)
+def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint, prefills_mid_decode):
+    limits = [40, 3, 17, 1, 25, 60, 9, 30]
+    readings = check_against_generate(checkpoint("gemma3"), generated_chats(8), limits, {"max_batch": 3})
     assert readings.notices == []
-    assert len(prefills_mid_decode) >= 5
+    assert len(prefills_mid_decode) >= 4
+
+
+@pytest.mark.parametrize("pace", [CPU_PACE, GPU_PACE], ids=["step by step", "a step ahead"])
+def test_rows_that_outgrow_the_cache_are_preempted_and_keep_their_tokens(checkpoint, monkeypatch, pace):
+    monkeypatch.setattr(continuous, "pace_for", lambda _: pace)
+    chats = [[turn("user", image(picture(seed)), "what")] for seed in range(5)]
+    # This checkpoint has a repetition penalty, and positions on several axes.
+    readings = check_against_generate(checkpoint("qwen2.5-vl"), chats, [70] * 5, {"kv_cache_gb": 0.00013})
+    assert readings.counts["rows_preempted"] >= 2
+
+
+def test_an_image_token_in_a_reply_takes_no_features_from_a_row_that_joins(checkpoint):
+    name, chats = checkpoint("llava"), [[turn("user", image(picture(seed)), "what")] for seed in range(4)]
+    harness = Harness(name, resources={"max_batch": 2}, generation={"max_new_tokens": 3})
+    first, *others = (harness.record(as_row(chat)).request for chat in chats)
+    strays = [first.image_token_id] * 12
+
+    async def run(engine):
+        ranked = engine.generate(replace(first, candidates=[Candidate("strays", strays)]))
+        return await asyncio.gather(ranked, *map(engine.generate, others))
+
+    with harness.engine() as engine:
+        _, *replies = asyncio.run(run(engine))
+    assert harness.meter.take().notices == []
+    expected = [oracle.completion(name, oracle.inputs(name, chat), 3) for chat in chats[1:]]
+    assert [reply.completion_token_ids for reply in replies] == expected
 
 
 @pytest.mark.real_weights
@@ -76,25 +103,27 @@ def test_the_fallback_gets_the_tokens_of_generate_and_says_that_it_ran(checkpoin
 
 
 def test_on_a_slow_device_rows_end_while_others_still_wait_for_their_prefill(checkpoint, monkeypatch):
-    limits, added, ended = [3] * 6, [], []
+    limits, added, ended = [5] * 6, [], []
     batching = continuous.ContinuousBatching
-    add, step, prefill = batching.add, batching.step, Runner.prefill
+    add, step, run = batching.add, batching.step, Runner.run
 
     def once_all_are_there(self):
-        self._scheduler.prefill_rows = 1
+        self._scheduler.limits = self._scheduler.limits._replace(prompts=1)
         if len(added) == len(limits):
             step(self)
 
-    def taking_20_seconds(self, sequences, width):
-        if added:
+    def a_prefill_takes_20_seconds(self, plan, images):
+        if added and plan.prefills:
             ended.append(sum(sequence.done.done() for sequence in added))
-        return prefill(self, sequences, width)
+        return run(self, plan, images)
 
     monkeypatch.setattr(batching, "add", lambda self, sequence: added.append(sequence) or add(self, sequence))
     monkeypatch.setattr(batching, "step", once_all_are_there)
-    monkeypatch.setattr(Runner, "prefill", taking_20_seconds)
+    monkeypatch.setattr(Runner, "run", a_prefill_takes_20_seconds)
     monkeypatch.setattr(continuous, "monotonic", lambda: 20 * len(ended))
-    readings = check_against_generate(checkpoint("gemma3"), generated_chats(6), limits, {})
+    monkeypatch.setattr(continuous, "pace_for", lambda _: CPU_PACE)
+    chats = [[turn("user", "cat " * n)] for n in range(1, 7)]
+    readings = check_against_generate(checkpoint("gemma3"), chats, limits, {})
     assert ended == [0, 0, 2, 2, 4, 4]
     assert "steps_with_full_kv_cache" not in readings.counts
 
@@ -155,7 +184,7 @@ def test_sampling_follows_the_distribution_that_generate_samples_from(checkpoint
 
 def test_a_row_that_the_cache_cannot_hold_fails_alone(checkpoint):
     harness = Harness(checkpoint("gemma3"), resources={"kv_cache_gb": 0.0001}, generation={"max_new_tokens": 4})
-    long, short = harness.answer([harness.record(as_row([turn("user", words)])) for words in ("cat " * 500, "cat")])
+    long, short = harness.answer([harness.record(as_row([turn("user", words)])) for words in ("cat " * 900, "cat")])
     assert "resources.kv_cache_gb" in long.failure.message
     assert short.reply
 
@@ -182,8 +211,8 @@ def test_a_row_whose_logits_overflow_fails_alone_and_spoils_no_later_row(checkpo
 def test_a_bug_in_the_engine_reaches_every_caller(checkpoint, monkeypatch):
     harness = Harness(checkpoint("gemma3"))
     request = harness.record(as_row(CHAT)).request
-    monkeypatch.setattr(Runner, "move", lambda *_: 1 / 0)
     with harness.engine() as engine:
+        monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(ZeroDivisionError):
                 asyncio.run(engine.generate(request))

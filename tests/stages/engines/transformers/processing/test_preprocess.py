@@ -13,7 +13,7 @@ from stages.core.meter import Meter
 from stages.engines.options import ModelOptions
 from stages.engines.transformers import engine
 from stages.engines.transformers.model import tiles
-from stages.engines.transformers.model.attention import UnsupportedError
+from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.processing.preprocess import Preprocess
 from tests.support import architectures, families, oracle
 from tests.support.chats import as_row, image, picture, turn
