@@ -9,7 +9,7 @@ WORKDIR /opt/panscan
 COPY pyproject.toml constraints.txt README.md ./
 COPY pipeline pipeline
 COPY stages stages
-RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,heic,multi-gpu,s3]' \
+RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,heic,s3]' \
     && useradd --create-home --uid 1000 ray
 
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -4,6 +4,7 @@
 # Each node then installs several GB before its first job. The image in infra/ avoids that.
 # Keep secrets out of this file: Ray shows a job's runtime environment in its dashboard.
 pip:
+  - accelerate==1.16.0
   - aiohttp==3.14.5
   - fsspec==2026.9.0
   - huggingface_hub==2.8.0

@@ -34,13 +34,15 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int, meter: Meter) -> Any:
     chosen = choose_dtype(dtype, device, load_config(checkpoint).model_type)
-    if gpus > 1 and not transformers.utils.is_accelerate_available():
-        raise UsageError("resources.gpus_per_engine: one model on several GPUs needs panscan's `multi-gpu` extra")
-    settings = {"dtype": chosen, "output_loading_info": True} | ({"device_map": "balanced"} if gpus > 1 else {})
+    settings: dict[str, Any] = {
+        "dtype": chosen,
+        "device_map": "balanced" if gpus > 1 else device,  # each tensor goes from its file straight to the device
+        "use_kernels": False,  # or, if `kernels` is installed, layers are swapped for code from the hub
+        "output_loading_info": True,
+    }
     with meter.phase(_LOADING):
         settings["tqdm_class"] = _download_reporter(meter.status)
         model, report = _load(transformers.AutoModelForImageTextToText, checkpoint, "weights", **settings)
-        model = model if gpus > 1 else model.to(device)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.name: {checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model.eval()
