@@ -47,7 +47,7 @@ class Builder(Protocol):
     def engine(self, settings: EngineSettings, placement: Placement, meter: Meter) -> AsyncStage: ...
 
     def count_gpus(self) -> int:
-        """Those on this machine that the engine could use."""
+        """Those on this machine that the engine could use. Raises `UsageError` if one is there that it cannot."""
 
 
 def builder_of(model: ModelOptions, meter: Meter) -> Builder:

@@ -24,6 +24,8 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
             nodes.await_room(resources, lambda text: setattr(progress, "waiting_for", text))
             paths = [execution.work[0].shard.files[0].address, execution.job.engine_settings.model.folder]
             nodes.check_reach(run.output, [path for path in paths if path and scheme_of(path) == "file"])
+        elif resources.gpus_per_engine and not any(node.gpus for node in nodes.alive()):
+            execution.job.count_gpus(execution.meter)  # if there is one that Ray could not see, this raises the cause
         plan = plan_resources(resources, nodes.alive(), execution.todo, can_grow=attached)
         execution.start(plan)
         progress.waiting_for, progress.statuses = "", [STARTING]

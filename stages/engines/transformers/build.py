@@ -1,12 +1,11 @@
 """Builds the engine's two halves."""
 
-import torch
-
 from stages.chat.render import Render
 from stages.core.meter import Meter
 from stages.core.record import Stage
 from stages.engines.build import CpuHalf, EngineSettings, Placement
 from stages.engines.transformers.engine import Engine
+from stages.engines.transformers.model import gpus
 from stages.engines.transformers.model.loading import load_config, load_processor
 from stages.engines.transformers.processing.candidates import Candidates
 from stages.engines.transformers.processing.preprocess import Preprocess
@@ -34,9 +33,17 @@ def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage
 
 
 def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> Engine:
+    check_gpus(settings, placement)
     options = settings.resources.model_copy(update={"engine_threads": placement.threads})
     return Engine.load(settings.checkpoint, settings.model, options, placement.gpu, meter)
 
 
+def check_gpus(settings: EngineSettings, placement: Placement) -> None:
+    if placement.gpu:
+        gpus.require_gpus()
+    elif settings.resources.gpus_per_engine is None:
+        gpus.count_gpus()  # Ray counts no GPU on a node where it cannot find the driver's libraries
+
+
 def count_gpus() -> int:
-    return torch.cuda.device_count()
+    return gpus.count_gpus()

@@ -71,10 +71,8 @@ class Engine(BaseEngine):
     def load(
         cls, checkpoint: Checkpoint, model: ModelOptions, options: EngineOptions, gpu: bool, meter: Meter
     ) -> "Engine":
-        device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
-        if gpu and device.type == "cpu":
-            meter.notice("The engine was given a GPU that torch cannot use, so it runs on the CPU.")
-        gpus = int(options.gpus_per_engine or 1) if device.type == "cuda" else 1
+        device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+        gpus = int(options.gpus_per_engine or 1) if gpu else 1
         return cls(load_model(checkpoint, model.dtype, device, gpus, meter), load_tokenizer(checkpoint), options, meter)
 
     async def generate(self, request: Request) -> Reply:

@@ -17,6 +17,7 @@ def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
 
 
 def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> VllmEngine:
+    transformers_build.check_gpus(settings, placement)
     with meter.phase("starting vLLM"):
         return VllmEngine(
             engine_arguments(settings.checkpoint, settings.model, settings.resources, placement.gpu), meter
