@@ -65,6 +65,8 @@ def _crash_in(output: Output, run_id: str) -> str | None:
             continue
         if manifest.executor == "local" and manifest.status == "running":
             return "an earlier local run died"
+        if manifest.engine_died:
+            return "an earlier run's engine died"
         if any(cause.endswith(": crashed") for cause in manifest.errors):
             return "a row crashed its actor in an earlier run"
         if manifest.status == "finished":

@@ -9,7 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -61,10 +61,15 @@ def run_locally(execution: Execution) -> ResourcePlan:
             meter.spend("read", block.readings.seconds["read"])
             yield from block.records
 
+    def close(_kind: type | None, error: BaseException | None, _traceback: object) -> None:
+        # After a CUDA fault, freeing the GPU's memory fails too, and that must not hide the fault.
+        with best_effort("close the engine", RuntimeError) if error else nullcontext():
+            loop.run(_close(to_close))
+
     with ExitStack() as stack:
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
         loop = stack.enter_context(BackgroundLoop())
-        stack.callback(lambda: loop.run(_close(to_close)))
+        stack.push(close)
         stack.callback(loop.cancel_all)
         cpu = ThreadPoolExecutor(1, "cpu-stages")
         stack.callback(cpu.shutdown, cancel_futures=True)

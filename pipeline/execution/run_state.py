@@ -21,6 +21,7 @@ from pipeline.store.manifest import Manifest, Status
 from pipeline.store.output import Output
 from pipeline.terminal import say
 from stages.core.errors import UsageError, first_line
+from stages.engines.base import EngineDiedError
 from stages.io.address import redact
 
 
@@ -47,6 +48,7 @@ class RunState:
         if error is None:
             return
         self.signals.defer()
+        self.manifest.engine_died = isinstance(error, EngineDiedError)
         with best_effort("put the output in order, which the next run will do"):
             self.transaction.abandon()
         with best_effort("record how the run ended"):
@@ -59,7 +61,8 @@ class RunState:
         if isinstance(error, Exception):
             with suppress(OSError), self.log.open("a") as log:
                 log.write(redact("".join(traceback.format_exception(error))))
-            message = f"{type(cause).__name__}: {redact(first_line(cause))} (the details are in {self.log})"
+            what = "the engine died" if self.manifest.engine_died else type(cause).__name__
+            message = f"{what}: {redact(first_line(cause))} (the details are in {self.log})"
             raise RunFailedError(message) from error
 
     def audit(self, max_failed_fraction: float) -> RunResult:

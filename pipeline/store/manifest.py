@@ -29,6 +29,7 @@ class Manifest(BaseModel):
     model_commit: str | None
     model_files: dict[str, str] | None = None
     executor: str | None = None  # "local" or "ray", if it had rows to do
+    engine_died: bool = False  # and that ended the run
     versions: dict[str, str]
     counts: dict[str, int] = Field(default_factory=dict)
     errors: dict[str, int] = Field(default_factory=dict)

@@ -13,7 +13,10 @@ from stages.core.request import Request
 
 
 class EngineDiedError(Exception):
-    """The engine's own process has gone. A new one can do the same rows."""
+    """The engine's own process has gone, or its GPU has faulted. A new process can do the same rows."""
+
+    def __str__(self) -> str:
+        return super().__str__() or str(self.__cause__ or "")
 
 
 class BaseEngine:

@@ -12,6 +12,7 @@ from pipeline.commands import app
 from pipeline.commands import run as run_command
 from pipeline.execution import commits
 from pipeline.run import run_as
+from stages.engines.base import EngineDiedError
 from tests.support.chats import encoded, picture
 from tests.support.echo import Echo, EchoJob, manifest, stored, write_jsonl
 from tests.support.paths import ROOT
@@ -24,6 +25,9 @@ def maybe_die(stage, record, folder):
     if question == f"kill {stage}" or (question == f"hit {stage} once" and not trace.exists()):
         trace.touch()
         os.kill(os.getpid(), signal.SIGKILL)
+    if question == f"fault {stage} once" and not (trace := folder / "faulted").exists():
+        trace.touch()
+        raise EngineDiedError from RuntimeError("CUDA error: an illegal memory access\nand advice")
 
 
 class SlowJob(EchoJob):

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,12 +14,14 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from pipeline.execution.block import Block
+from pipeline.execution.ray import internals
 from pipeline.monitoring.circuit_breaker import CircuitBreaker, outcomes_of
 from stages.core.apply import apply, apply_concurrently
-from stages.core.errors import UsageError
+from stages.core.errors import UsageError, first_line
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
 from stages.engines.base import EngineDiedError
+from stages.io.address import redact
 from stages.io.event_loop import BackgroundLoop
 
 T = TypeVar("T")
@@ -109,9 +112,14 @@ class ManyAtOnce(_Actor[AsyncStage]):
     def __init__(self, build: Callable[[Meter], AsyncStage], config: ActorConfig) -> None:
         super().__init__(build, config)
         self._loop = BackgroundLoop()
+        self._death = f"panscan/{config.run_id}/{config.stage}/death".encode()  # its cause, for the next actor to tell
+        if self._crash_isolation and (cause := internals.kv_get(self._death)):
+            self._meter.notice(f"An engine died, and a new one took over its rows: {cause.decode()}")
 
     def _process(self, built: AsyncStage, records: list[Record]) -> None:
         try:
             self._loop.run(apply_concurrently(built, records))
-        except EngineDiedError:
+        except EngineDiedError as error:
+            traceback.print_exc()
+            internals.kv_put(self._death, redact(first_line(error)).encode())
             os._exit(1)  # Ray starts the actor again, and gives it the same blocks

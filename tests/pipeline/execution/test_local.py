@@ -6,15 +6,24 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from PIL import Image
 
 from pipeline import run
+from pipeline.commands import run as run_command
+from pipeline.execution import execute, run_state
+from pipeline.execution.local import run_locally
+from pipeline.monitoring.tally import Tally
+from pipeline.run import run_as
 from stages.core.errors import UsageError
+from stages.engines.base import EngineDiedError
 from tests.support.chat_server import PATH, says
 from tests.support.chats import PHOTOS
-from tests.support.echo import manifest, run_echo, stored, write_jsonl
+from tests.support.clusters import wait_for
+from tests.support.command import invoke
+from tests.support.echo import Echo, EchoJob, manifest, questions, run_echo, stored, write_jsonl
 from tests.support.harness import make_config
 
 
@@ -77,3 +86,41 @@ def test_it_leaves_no_thread_and_puts_back_the_signal_handlers_and_pillows_limit
 def test_a_gpu_that_the_machine_lacks_is_refused(tmp_path):
     with pytest.raises(UsageError, match="gpus_per_engine is 1, and this machine has 0 GPU"):
         run_echo(tmp_path, PHOTOS, prompt={"user": "Hi"}, resources={"gpus_per_engine": 1})
+
+
+class Faulting(Echo):
+    """The last of nine rows faults once the run has counted the rest. As with a real GPU, closing then fails too."""
+
+    def __init__(self, tally):
+        self._tally = tally
+
+    async def __call__(self, record):
+        if record.id == "8":
+            await asyncio.to_thread(wait_for, lambda: self._tally.done == 8)
+            raise EngineDiedError from RuntimeError("CUDA error: device-side assert triggered\nand advice")
+        await super().__call__(record)
+
+    def close(self):
+        raise RuntimeError("cannot free the memory")
+
+
+def test_a_dead_engine_ends_the_run_with_its_cause_and_its_rows_kept_and_sends_the_next_to_ray(tmp_path, monkeypatch):
+    tally, out = Tally(), tmp_path / "out"
+    monkeypatch.setattr(run_state, "Tally", lambda: tally)
+    monkeypatch.setattr(EchoJob, "engine", lambda *_: Faulting(tally))
+    monkeypatch.setattr(run_command, "run_job", partial(run_as, EchoJob))
+    (tmp_path / "config.json").write_text("{}")
+    command = ["run", f"input.path={questions(tmp_path, 9)}", f"model.name={tmp_path}", f"output.path={out}"]
+    died = invoke(*command)
+    assert (died.returncode, "Traceback" in died.stderr) == (1, False)
+    last = died.stderr.splitlines()[-1]
+    assert last.startswith("panscan: the run failed: the engine died: CUDA error: device-side assert triggered (")
+    assert last.endswith("running it again does the rest.")
+    assert (len(stored(out)), stored(out, "errors"), manifest(out)["status"]) == (8, {}, "failed")
+
+    monkeypatch.undo()
+    monkeypatch.setattr(run_command, "run_job", partial(run_as, EchoJob))
+    monkeypatch.setitem(execute._EXECUTORS, "ray", run_locally)
+    again = invoke(*command)
+    assert "Executor: ray, since an earlier run's engine died" in again.stderr
+    assert (again.returncode, "9 of 9 row(s) done (8 of them before)" in again.stderr) == (0, True)

@@ -22,7 +22,7 @@ def joined(cluster):
 
 
 def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, tmp_path):
-    questions = {101: "hit fetch once", 202: "hit decode once", 303: "hit generate once"}
+    questions = {101: "hit fetch once", 202: "hit decode once", 303: "hit generate once", 333: "fault generate once"}
     drill = Drill(tmp_path, 400, joined, questions=questions)
     with drill.start() as run:
         with drill.crawling():
@@ -32,6 +32,9 @@ def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, t
     drill.check()
     assert len(list(tmp_path.glob("died-in-*"))) == 3
 
+    assert manifest(drill.output)["notices"] == [
+        "An engine died, and a new one took over its rows: CUDA error: an illegal memory access"
+    ]
 
 def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(cluster, joined, tmp_path):
     drill = Drill(tmp_path, 600, joined)
