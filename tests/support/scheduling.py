@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-_LONGEST = ["test_faults", "ray", "test_conformance", "test_store", "test_nodes", "test_device", "test_progress"]
-_LONGEST += ["test_signals", "test_submit", "test_engine", "test_triton_kernels", "test_tables", "test_output"]
+_LONGEST = ["test_faults", "ray", "test_conformance", "test_contract", "test_submit", "test_progress", "test_signals"]
+_LONGEST += ["test_store", "test_run", "test_device", "test_engine", "test_triton_kernels", "test_tables"]
 _stack = ExitStack()
 
 

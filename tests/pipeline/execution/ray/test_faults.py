@@ -1,11 +1,12 @@
 """Runs on a real cluster while things die. `python -m benchmarks.soak` does more of the same."""
 
+import re
 import signal
 
 import psutil
 import pytest
 
-from tests.support.clusters import Cluster, wait_for
+from tests.support.clusters import Cluster, kill_tree, wait_for
 from tests.support.echo import executors, manifest, stored
 from tests.support.faults import Drill
 
@@ -31,10 +32,10 @@ def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, t
         assert run.wait() == 0, run.stderr
     drill.check()
     assert len(list(tmp_path.glob("died-in-*"))) == 3
-
     assert manifest(drill.output)["notices"] == [
         "An engine died, and a new one took over its rows: CUDA error: an illegal memory access"
     ]
+
 
 def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(cluster, joined, tmp_path):
     drill = Drill(tmp_path, 600, joined)
@@ -74,3 +75,26 @@ def test_a_row_that_kills_a_local_run_fails_alone_on_ray_in_the_next_run_and_in_
 def test_an_output_that_the_workers_cannot_reach_is_refused(joined, tmp_path):
     with Drill(tmp_path, 3, joined, output="memory://only-in-the-driver").start() as run:
         assert (run.wait(), "cannot reach output.path" in run.stderr) == (2, True), run.stderr
+
+
+def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluster, joined, tmp_path):
+    """It leaves the cluster with a GPU, so it comes last."""
+    drill = Drill(tmp_path, 1400, joined)
+    with drill.start(
+        "resources.gpus_per_engine=0.5",
+        "resources.engine_actors=[1,3]",
+        "resources.cpu_actors=1",
+        "resources.block_rows=8",
+        "resources.max_batch=8",
+    ) as run:
+        run.until(lambda: "waiting for 0.5 free GPU(s)" in run.stderr)
+        with drill.crawling():
+            first = cluster.add_node(gpus=1)
+            run.until(drill.parts)
+            cluster.add_node(gpus=1)
+            run.until(lambda: len(cluster.titled("EngineActor")) == 3)
+            kill_tree(first)
+        assert run.wait() == 0, run.stderr
+    drill.check()
+    nodes = {re.search(r"_of_(\d+)", name)[1] for name in manifest(drill.output)["counts"] if "gpus_0" in name}
+    assert len(nodes) == 2
