@@ -23,7 +23,7 @@ def joined(cluster):
 
 
 def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, tmp_path):
-    questions = {101: "hit fetch once", 202: "hit decode once", 303: "hit generate once", 333: "fault generate once"}
+    questions = {33: "fault generate once", 101: "hit fetch once", 202: "hit decode once", 303: "hit generate once"}
     drill = Drill(tmp_path, 400, joined, questions=questions)
     with drill.start() as run:
         with drill.crawling():
