@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationMixin
 
 from stages.core.errors import RowError, UsageError
 from stages.core.request import Layout, Request
@@ -167,8 +166,7 @@ def _needs_image(model: Any) -> bool:
 
 
 def _takes_padding(model: Any) -> bool:
-    """Whether a row's reply stays the same when it is padded on the left."""
-    layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    usual = type(model).generate is GenerationMixin.generate  # which counts positions from a row's first token
-    positions = usual and "position_ids" in inspect.signature(model.forward).parameters
-    return positions and layers <= _SKIP_PADDING and not model.config.is_encoder_decoder
+    """Whether a row's reply stays the same when it is padded on the left. Absolute positions may count the padding."""
+    text = model.config.get_text_config()
+    relative = bool(getattr(text, "rope_parameters", None)) and not model.config.is_encoder_decoder
+    return relative and set(getattr(text, "layer_types", None) or ()) <= _SKIP_PADDING
