@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest
 IN_PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
-.PHONY: install demo test test-models test-all test-oldest gpu-check lint
+.PHONY: install demo test test-models test-all test-oldest census gpu-check lint
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ test-oldest: install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest transformers==5.19.0
 	PYTHONPATH=.venv/oldest $(PYTEST) $(IN_PARALLEL) 2 $(ARGS) tests/stages/chat/test_chats.py \
 		$(addprefix tests/stages/engines/transformers/,test_conformance.py test_internals.py model/test_loading.py)
+
+# Every image-text architecture of transformers' beside `generate`. It rewrites the table in docs/models.md.
+census: install
+	$(BIN)/python -m benchmarks.census
 
 # On a machine with a GPU. It downloads no model.
 gpu-check: install

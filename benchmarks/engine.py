@@ -17,7 +17,7 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.shapes import gemma_4b, qwen3_vl_4b
+from benchmarks.shapes import gemma_4b, qwen3_5_4b
 from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
@@ -47,7 +47,7 @@ WORKLOADS = {
         gemma_4b, "<start_of_image>", "<bos><start_of_turn>user\n{}{}<end_of_turn>\n", (48, 64), (3,), (128, 256, 512)
     ),
     "mixed": Workload(
-        qwen3_vl_4b,
+        qwen3_5_4b,
         "<|vision_start|><|image_pad|><|vision_end|>",
         "<|im_start|>user\n{}{}<|im_end|>\n",
         (256, 1280),

@@ -24,16 +24,18 @@ def gemma_4b(tiny: bool = False) -> tuple[Any, Any]:
     return config, transformers.Gemma3Processor(pixels, words, chat_template=GEMMA_TEMPLATE.strip())
 
 
-def qwen3_vl_4b(tiny: bool = False) -> tuple[Any, Any]:
+def qwen3_5_4b(tiny: bool = False) -> tuple[Any, Any]:
+    """Three of every four layers are recurrent."""
     words, token_ids = qwen_tokenizer()
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
-    text = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    text = {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "num_key_value_heads": 4}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
     if tiny:
-        text = TEXT | {"vocab_size": len(words), "max_position_embeddings": 8192}
-        vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "deepstack_visual_indexes": [0]}
-    config = transformers.Qwen3VLConfig(
-        text_config=text | {"head_dim": 128, "rope_parameters": rope},
+        text = TEXT | {"vocab_size": len(words), "max_position_embeddings": 8192, "num_hidden_layers": 4}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48}
+    config = transformers.Qwen3_5Config(
+        text_config=text | {"head_dim": 256, "rope_parameters": rope},
         vision_config=vision | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=True,
         **token_ids,

@@ -31,7 +31,7 @@ def find_bottleneck(readings: Readings, plan: ResourcePlan) -> Bottleneck | None
         elif counts["requests"]:
             advice = f"the server could be sent more at once: on a long run, {more_cpus}"
         elif counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
-            advice = "rows waited for the KV cache: raise resources.kv_cache_gb, or lower generation.max_new_tokens"
+            advice = "rows waited for the KV cache: raise resources.kv_cache_gb"
         elif counts["steps_at_max_batch"] > counts["decode_steps"] / 2 and seconds["generate.decode"] > span / 2:
             advice = "the batch was full: raise resources.max_batch"
     else:

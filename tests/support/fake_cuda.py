@@ -63,6 +63,8 @@ class FakeGpu:
             mem_get_info=lambda _: (2**30, 2**31),
             memory_allocated=lambda _: 2**30,
             get_device_capability=lambda *_: (9, 0),
+            get_device_properties=lambda *_: SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120),
+            is_current_stream_capturing=lambda: self.events[-1:] == ["capture"],
             current_stream=lambda *_: stream,
             Stream=lambda: stream,
             stream=lambda _: nullcontext(),

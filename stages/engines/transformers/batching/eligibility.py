@@ -97,7 +97,7 @@ def _speed_up(runner: Runner, options: EngineOptions, meter: Meter) -> None:
 
 
 def _decode_step(language: LanguageModel) -> Callable[[Tensor], Tensor]:
-    return lambda state: language(Pack(state, np.zeros(state.shape[1], np.int64), []))
+    return lambda state: language(Pack(state, np.ones(state.shape[1], np.int64), []))
 
 
 def close(logits: Tensor, expected: Tensor) -> bool:

@@ -110,11 +110,17 @@ class PaddedBatches:
             elif not counts:
                 raise
             elif self._images_have_worked:
-                batch[0].done.set_exception(RowError("image_tokens", mismatch(*counts.groups())))
+                batch[0].done.set_exception(RowError("image_tokens", self._mismatch(counts)))
             else:
-                raise UsageError(mismatch(*counts.groups())) from None
+                raise UsageError(self._mismatch(counts)) from None
         else:
             self._images_have_worked |= bool(batch[0].request.tiles or batch[0].request.opaque_inputs)
+
+    def _mismatch(self, counts: re.Match[str]) -> str:
+        """Some models count their features' values, and others the features."""
+        tokens, made = map(int, counts.groups())
+        whole, rest = divmod(made, self._model.get_input_embeddings().embedding_dim)
+        return mismatch(tokens, whole if not rest and abs(whole - tokens) < abs(made - tokens) else made)
 
     def _generate(self, batch: list[Sequence]) -> None:
         def choose(_ids: Tensor, scores: Tensor) -> Tensor:

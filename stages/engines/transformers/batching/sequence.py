@@ -53,7 +53,7 @@ class Sequence:
         self.length = self.prompt_length  # with its reply so far, and a token that may still be on the device
 
     def find_spans(self, two_way: TwoWay | None, whole_images: bool) -> None:
-        """Tokens that see one another stay together. So does an image with its delimiters, which its features may set."""
+        """Tokens that see one another stay together. So do an image and its delimiters, which it may set."""
         is_image = np.array(self.request.token_ids) == self.request.image_token_id
         edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist()
         runs = zip(edges[::2], edges[1::2], strict=True) if whole_images else zip(edges, edges, strict=True)

@@ -25,7 +25,7 @@ class Pack:
     # A column for each token: its id, its row's slot, its index in the row, three ranges for each reach of the
     # model's, and its position on each axis. So one copy takes all of it to the device.
     state: Tensor
-    pasts: Array  # of the singles, on the host. A CUDA graph must not depend on their values.
+    pasts: Array  # of the singles, on the host, and never 0. A CUDA graph must not depend on their values.
     segments: list[Segment]
 
     @property

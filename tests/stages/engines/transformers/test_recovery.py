@@ -84,7 +84,7 @@ def test_the_fallback_also_shrinks_its_batch_and_grows_it_back(checkpoint, monke
     monkeypatch.setattr(fallback, "_PATIENCE", 2)
     monkeypatch.setattr(PaddedBatches, "_generate", limited)
     check_against_generate(checkpoint("mllama"), [[turn("user", "cat " * n)] for n in range(1, 7)], LIMITS, {})
-    assert sizes[-3:] == [1, 2, 2] or sizes[-3:] == [2, 2, 1]
+    assert sizes[-4:] == [1, 1, 2, 2]
 
 
 def test_a_row_that_does_not_fit_by_itself_fails_alone(checkpoint, monkeypatch):
