@@ -75,14 +75,15 @@ class Runner:
         if not images:
             return self._run(plan.decodes, plan.prefills, {})
         # The model would put image features in the place of any image token, even one that a reply came up with.
-        apart = _split(self._has_placeholder, plan.decodes), _split(self._has_placeholder, plan.prefills)
+        stray_decodes, decodes = _split(self._has_placeholder, plan.decodes)
+        stray_prefills, prefills = _split(self._has_placeholder, plan.prefills)
         try:
-            logits, pieces = self._run(*(others for _, others in apart), {"mm_encoder_outputs": images})
+            logits, pieces = self._run(decodes, prefills, {"mm_encoder_outputs": images})
         except ValueError as error:
             raise ImagesRefusedError(first_line(error)) from error
-        if not any(strays for strays, _ in apart):
+        if not stray_decodes and not stray_prefills:
             return logits, pieces
-        more_logits, more_pieces = self._run(*(strays for strays, _ in apart), {})
+        more_logits, more_pieces = self._run(stray_decodes, stray_prefills, {})
         return torch.cat([logits, more_logits]), pieces + more_pieces
 
     def filler(self) -> Tensor:

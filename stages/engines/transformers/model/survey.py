@@ -53,11 +53,12 @@ def survey(model: Any, states: RowStates) -> tuple[Anatomy, dict[Any, bool]]:
 
 def _layer(call: Call, reach: Reach, calls: list[Call]) -> Layer:
     source = next(n for n, other in enumerate(calls) if _same(other.key, call.key) and _same(other.value, call.value))
-    return Layer(reach, *call.key.shape[1:], call.value.shape[2], source)
+    return Layer(reach, call.key.shape[1], call.key.shape[2], call.value.shape[2], source)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage() is other.untyped_storage() and one.storage_offset() == other.storage_offset()
+    same_start = bool(one.storage_offset() == other.storage_offset())
+    return same_start and one.untyped_storage() is other.untyped_storage()
 
 
 def _make_mask(*, mask_function: Any, device: torch.device, local_size: int | None = None, **_: Any) -> Tensor:
