@@ -18,8 +18,8 @@ from stages.engines.transformers.model import tiles
 from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.cpu_threads import ThreadGroups
 
-# A tile's share of `get_image_features`' output, each [tokens, size]: what replaces its tokens, and then what some
-# models add to their first layers.
+# A tile's share of `get_image_features`' output, each [tokens, size]: what replaces its tokens, and what some models
+# add to their first layers.
 Features = list[Tensor]
 
 _FEATURES = ("pooler_output", "deepstack_features")
@@ -143,7 +143,7 @@ def _blanked(output: Any, features: Features) -> Any:
         names = [name for name in _FEATURES if name in output] or ["last_hidden_state"]
         blanks = {
             name: [_blanked(layer, features) for layer in part] if name == _FEATURES[1] else _blanked(part, features)
-            for name, part in output.items()
+            for name, part in sorted(output.items())  # its own order is that in which the model set them
             if name in names
         }
         return replace(output, **{name: None for name in _TOWER_ONLY if name in output} | blanks)
@@ -160,7 +160,7 @@ def _blanked(output: Any, features: Features) -> Any:
 
 def _filled(form: Any, layers: Iterator[tuple[Tensor, ...]]) -> Any:
     if isinstance(form, ModelOutput):
-        return replace(form, **{name: _filled(form[name], layers) for name in form})
+        return replace(form, **{name: _filled(form[name], layers) for name in sorted(form)})
     if isinstance(form, _Blank):
         return list(next(layers)) if form is _Blank.LIST else torch.cat(next(layers))[None]
     return [_filled(part, layers) for part in form] if isinstance(form, list) else form

@@ -24,6 +24,7 @@ MECHANISMS = {
     "inkling2": {"position bias"},
     "unlimited_ocr": {"sliding windows"},  # that keep the prompt
     "ovis2_5": set(),  # takes only whole images
+    "granite_docling": set(),  # sets its tower's outputs out of order
 }
 FAMILIES = ["gemma3", "gemma4", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "internvl", "mistral3", "llama4"]
 FAMILIES += ["llava_next", "glm4v", "glm_ocr", "got_ocr2", "deepseek_ocr2", "paddleocr_vl", "lighton_ocr", "hunyuan_vl"]
