@@ -33,7 +33,7 @@ def step_times(name: str, changes: ExitStack) -> list[float]:
     options, stopping = EngineOptions(max_batch=ROWS), Stopping.of(tokenizer, None)
     runner = fast_runner(model, options, MemoryBudget.of(options, model.device), changes, meter)
     next_token = NextToken(Constraint(tokenizer, set()), Sampler(None, ROWS), stopping, meter.status)
-    batching = ContinuousBatching(runner, next_token, ROWS, 0, meter)
+    batching = ContinuousBatching(runner, next_token, ROWS, 0, True, meter)
     logits = torch.randn(STEPS + ROWS, 16)
     logits[:, [token for token in stopping.stop_tokens if token < 16]] = -100
     generation = GenerationOptions(max_new_tokens=2 * STEPS, repetition_penalty=1.1)

@@ -17,7 +17,7 @@ def chat(row: dict[str, Any], image_part: dict[str, Any]) -> list[dict[str, Any]
 
 
 def opened(row: dict[str, Any]) -> Image.Image:
-    return (Image.open(row["image"]) if isinstance(row["image"], str) else row["image"]).convert("RGB")
+    return (Image.open(row["pixels"]) if isinstance(row["pixels"], str) else row["pixels"]).convert("RGB")
 
 
 def tuned_transformers(task: dict[str, Any]) -> Generate:
@@ -85,7 +85,7 @@ def main() -> None:
     task = json.loads(sys.argv[1])
     rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()]
     generate = {"transformers": tuned_transformers, "vllm": vllm}[task["peer"]](task)
-    generate([{"image": Image.new("RGB", (2048, 64), "teal"), "question": "Warm up."}], 2)  # counted as start-up
+    generate([{"pixels": Image.new("RGB", (2048, 64), "teal"), "question": "Warm up."}], 2)  # counted as start-up
     start = time.perf_counter()
     replies = generate(rows, task["max_new_tokens"])
     result = {

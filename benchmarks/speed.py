@@ -52,9 +52,11 @@ def run_panscan(work: Workload, folder: Path) -> tuple[Measured, float]:
     )
     timing = timed_run(config)
     stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in timing.manifest["timings"]["stages"].items())
-    print(f"{work.name}: panscan took {timing.seconds:.1f} s ({stages})", file=sys.stderr)
-    tokens = {row["id"]: row["completion_token_ids"] for row in pq.read_table(output / "data").to_pylist()}
     counts = timing.manifest["counts"]
+    drafts = f"{counts.get('accepted_tokens', 0)} of {counts.get('drafted_tokens', 0)} drafted tokens accepted"
+    steps = f"{counts['completion_tokens']} tokens, {counts['decoded_rows']} rows in steps, {drafts}"
+    print(f"{work.name}: panscan took {timing.seconds:.1f} s ({stages}; {steps})", file=sys.stderr)
+    tokens = {row["id"]: row["completion_token_ids"] for row in pq.read_table(output / "data").to_pylist()}
     gflop = (
         counts["tiles_encoded"] * GFLOP_PER_TILE
         + (counts["prompt_tokens"] - counts["prompt_tokens_reused"]) * GFLOP_PER_PROMPT_TOKEN
@@ -130,19 +132,23 @@ def measure(work: Workload, folder: Path, rounds: int, vllm_python: str | None, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="+", default=(names := ["captions", "questions", "pages"]), choices=names)
+    names = ["captions", "questions", "pages", "scans"]
+    parser.add_argument("--work", nargs="+", default=names, choices=names)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--batches", type=int, nargs="+", help="the sizes that the baseline tries, if its best is known"
     )
     parser.add_argument("--photos", type=Path, help="a folder of photos; by default, 32 cut-outs of the examples")
+    parser.add_argument(
+        "--documents", type=Path, help="a folder of one-page PDFs and of scans; by default, two of each"
+    )
     parser.add_argument("--vllm-python", help="a Python that has vLLM")
     arguments = parser.parse_args()
     print("| Work | Runs on | Seconds: median (range) | Seconds ÷ panscan's ", end="")
     print("| Share of the floor | Start-up | Equal tokens |")
     print("|---|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
-        works = [workloads.build(work, Path(name), arguments.photos) for work in arguments.work]
+        works = [workloads.build(work, Path(name), arguments.photos, arguments.documents) for work in arguments.work]
         agreed = [
             measure(work, Path(name), arguments.rounds, arguments.vllm_python, arguments.batches) for work in works
         ]

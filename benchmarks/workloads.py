@@ -8,7 +8,7 @@ from pathlib import Path
 import pypdfium2
 from PIL import Image
 from reportlab.lib.styles import getSampleStyleSheet
-from reportlab.platypus import PageBreak, Paragraph, SimpleDocTemplate, Spacer, Table
+from reportlab.platypus import Paragraph, SimpleDocTemplate, Spacer, Table
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "photos"
 SMOLVLM, GRANITE = "HuggingFaceTB/SmolVLM-256M-Instruct", "ibm-granite/granite-docling-258M"
@@ -41,11 +41,14 @@ class Workload:
     gflop_per_new_token: float  # twice the language model's weights, with its output layer
 
 
-def build(name: str, folder: Path, photos: Path | None) -> Workload:
+def build(name: str, folder: Path, photos: Path | None, documents: Path | None = None) -> Workload:
+    """Of the `documents`, each PDF of one page is for `pages`, and each other file for `scans`."""
     path, one_tile = folder / f"{name}.jsonl", {"do_image_splitting": False}
-    if name == "pages":
-        _write(path, [(page, "Convert this page to docling.") for page in _pages(folder)])
-        return Workload(name, path, GRANITE, {}, 1024, [2, 1], 0.33)
+    if name in ("pages", "scans"):
+        files = sorted(documents.iterdir()) if documents else _documents(folder)
+        chosen = [file for file in files if (file.suffix == ".pdf") == (name == "pages")]
+        _write(path, [(file, "Convert this page to docling.") for file in chosen])
+        return Workload(name, path, GRANITE, {}, 2048, [len(chosen), 1], 0.33)
     images = sorted(photos.iterdir()) if photos else _cut_outs(folder)
     if name == "captions":
         asks = ["Describe this photo in one sentence.", "Describe this photo in detail."]
@@ -56,8 +59,14 @@ def build(name: str, folder: Path, photos: Path | None) -> Workload:
 
 
 def _write(path: Path, rows: list[tuple[Path, str]]) -> None:
-    lines = ({"id": f"{n:04}", "image": str(image.absolute()), "question": ask} for n, (image, ask) in enumerate(rows))
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    """A peer reads no PDF, so it is given the page as `pixels`, ready rendered."""
+    with path.open("w") as lines:
+        for number, (image, ask) in enumerate(rows):
+            pixels = image = image.absolute()
+            if image.suffix == ".pdf":
+                rendered(image).save(pixels := path.with_name(f"{path.stem}-{number}.png"))
+            row = {"id": f"{number:04}", "image": str(image), "question": ask, "pixels": str(pixels)}
+            print(json.dumps(row), file=lines)
 
 
 def _cut_outs(folder: Path) -> list[Path]:
@@ -71,11 +80,11 @@ def _cut_outs(folder: Path) -> list[Path]:
     return paths
 
 
-def _pages(folder: Path) -> list[Path]:
-    """A short page and a longer one with a table, as PNG."""
-    rng, styles, story = random.Random(0), getSampleStyleSheet(), []
+def _documents(folder: Path) -> list[Path]:
+    """A short page and a longer one with a table, each as a PDF and as a PNG."""
+    rng, styles, paths = random.Random(0), getSampleStyleSheet(), []
     for title, paragraphs, table_rows in (("Summary", 1, 0), ("Stores", 4, 4)):
-        story.append(Paragraph(title, styles["Heading1"]))
+        story = [Paragraph(title, styles["Heading1"])]
         for _ in range(paragraphs):
             months = ["March", "June", "August", "October"]
             words = (s.format(month=rng.choice(months), n=rng.randint(2, 90)) for s in rng.sample(SENTENCES, 3))
@@ -84,10 +93,12 @@ def _pages(folder: Path) -> list[Path]:
             cells = [[f"Lot {row + 1}", rng.randint(10, 999), rng.randint(10, 999)] for row in range(table_rows)]
             grid = [("GRID", (0, 0), (-1, -1), 0.7, "black")]
             story.append(Table([["Lot", "Sown", "Sold"], *cells], colWidths=120, style=grid))
-        story.append(PageBreak())
-    SimpleDocTemplate(str(folder / "pages.pdf")).build(story)
-    paths = []
-    for number, page in enumerate(pypdfium2.PdfDocument(folder / "pages.pdf")):
-        paths.append(folder / f"page-{number}.png")
-        page.render(scale=2).to_pil().save(paths[-1])
+        paths += [folder / f"{title}.pdf", folder / f"{title}.png"]
+        SimpleDocTemplate(str(paths[-2])).build(story)
+        rendered(paths[-2]).save(paths[-1])
     return paths
+
+
+def rendered(pdf: Path) -> Image.Image:
+    """Its first page, at panscan's default resolution."""
+    return pypdfium2.PdfDocument(pdf)[0].render(scale=2).to_pil()

@@ -1,5 +1,7 @@
 """The `panscan` command, and its exit statuses."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -31,6 +33,9 @@ for command in (
 
 
 def main() -> None:
+    # Importing torch makes millions of lasting objects. Scanning them takes a second then, and another at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="panscan")
     except UsageError as error:

@@ -11,7 +11,11 @@ KEYS = {
     for entry in ENGINES.values()
     for key in entry.keys
 }
-_ASK_NOTHING = [("generation.stop_on_repetition", False), ("resources.gpus_per_engine", 0)]
+_ASK_NOTHING = [
+    ("generation.stop_on_repetition", False),
+    ("resources.gpus_per_engine", 0),
+    ("resources.speculation", False),
+]
 
 
 def check_engine_keys(config: BaseModel, model: ModelOptions) -> None:

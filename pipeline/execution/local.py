@@ -20,9 +20,11 @@ from PIL import Image
 from pipeline.errors import best_effort
 from pipeline.execution.commits import PartBuffer, write_part
 from pipeline.execution.context import Execution
+from pipeline.execution.job import Job
 from pipeline.monitoring.tally import tally_of
-from pipeline.planning.resources import Node, ResourcePlan, plan_local
+from pipeline.planning.resources import Node, ResourceOptions, ResourcePlan, plan_local
 from stages.core.apply import apply, apply_concurrently
+from stages.core.meter import Meter
 from stages.core.record import Record
 from stages.io.event_loop import BackgroundLoop
 
@@ -30,9 +32,13 @@ _POLL_SECONDS = 0.2
 _GROUPED_ROWS = 8  # rows that share an image are read together, as for a block of this size
 
 
+def plan_here(job: Job, resources: ResourceOptions, meter: Meter) -> ResourcePlan:
+    return plan_local(resources, Node(_cpus(), job.count_gpus(meter) if resources.gpus_per_engine != 0 else 0))
+
+
 def run_locally(execution: Execution) -> ResourcePlan:
-    job, run, meter, resources = execution.job, execution.run, execution.meter, execution.options.resources
-    plan = plan_local(resources, Node(_cpus(), job.count_gpus(meter) if resources.gpus_per_engine != 0 else 0))
+    job, run, meter = execution.job, execution.run, execution.meter
+    plan = plan_here(job, execution.options.resources, meter)
     execution.start(plan)
     run.save("running")  # if this process dies, the next run finds this record and uses Ray
     to_close: list[Any] = [fetch := job.fetch(meter)]
@@ -64,7 +70,7 @@ def run_locally(execution: Execution) -> ResourcePlan:
     def close(_kind: type | None, error: BaseException | None, _traceback: object) -> None:
         # After a CUDA fault, freeing the GPU's memory fails too, and that must not hide the fault.
         with best_effort("close the engine", RuntimeError) if error else nullcontext():
-            loop.run(_close(to_close))
+            loop.run(close_stages(to_close))
 
     with ExitStack() as stack:
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
@@ -125,7 +131,7 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
     take([])  # the last write's seconds
 
 
-async def _close(stages: list[Any]) -> None:
+async def close_stages(stages: list[Any]) -> None:
     for stage in stages:
         if hasattr(stage, "close") and inspect.isawaitable(closing := stage.close()):
             await closing

@@ -66,5 +66,7 @@ def _say_speed(result: RunResult, tally: Tally, bottleneck: Bottleneck | None) -
     say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in STAGES if name in seconds) + ".")
     if saved := [f"{counts[name]:,} {what}" for name, what in _SAVINGS.items() if counts.get(name)]:
         say(f"Reused: {', '.join(saved)}.")
+    if drafted := counts.get("drafted_tokens"):
+        say(f"Speculation: {counts.get('accepted_tokens', 0):,} of {drafted:,} drafted tokens were accepted.")
     say(f"The engine was busy {bottleneck.engine_busy:.0%} of the time.")
     say(f"Bottleneck: {bottleneck.stage}; {bottleneck.advice}.")

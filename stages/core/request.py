@@ -59,6 +59,7 @@ class Request:
     payload: Any = None  # for vLLM or a server, in its own form
     image_token_id: int | None = None
     image_key: bytes = b""  # a hash of all its images
+    text_layer: list[int] = field(default_factory=list)  # of its PDF pages: only to guess at the reply
 
     @property
     def units(self) -> list[Tile]:

@@ -14,6 +14,7 @@ class ModelOptions(Options):
     revision: str | None = None
     engine: Literal[*ENGINES] = next(iter(ENGINES))  # type: ignore[valid-type]
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["int8", "fp8"] | None = None
     processor: dict[str, Any] = Field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -52,6 +53,7 @@ class EngineOptions(Options):
     prefix_cache_gb: float | None = Field(None, ge=0)
     feature_cache_gb: float | None = Field(None, ge=0)
     cuda_graphs: bool = True
+    speculation: bool = True
     gpus_per_engine: float | None = Field(None, ge=0)
     engine_threads: int | None = Field(None, ge=1)
     concurrency: int = Field(64, ge=1)

@@ -43,10 +43,12 @@ ENGINES = {
         "stages.engines.transformers.build",
         keys=(
             *_WITH_PROCESSOR,
+            "model.quantization",
             "generation.rank",
             "resources.prefix_cache_gb",
             "resources.feature_cache_gb",
             "resources.engine_threads",
+            "resources.speculation",
         ),
     ),
     "vllm": EngineEntry(

@@ -12,6 +12,8 @@ from PIL import Image, TiffImagePlugin
 from stages.core.errors import RowError
 
 _POINTS_PER_INCH = 72
+_MOST_CHARACTERS = 2**16  # of a page's text layer
+_JOINED = str.maketrans("", "", "\x02\ufffe")  # PDFium's marks for a hyphen at the end of a line
 _REDUCED_COPY = 1  # the bit of a TIFF's NewSubfileType that marks a thumbnail
 
 
@@ -49,6 +51,14 @@ def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Calla
         scale = dpi / _POINTS_PER_INCH
         check_size(*(math.ceil(side * scale) for side in sheet.get_size()))
         return sheet.render(scale=scale).to_pil().convert("RGB")
+
+
+def pdf_page_text(data: bytes, page: int | None) -> str:
+    """Its text layer as one line."""
+    with _opened(io.BytesIO(data)) as document:
+        layer = document[_index(page, len(document))].get_textpage()
+        text = layer.get_text_range(count=min(layer.count_chars(), _MOST_CHARACTERS))
+    return " ".join(text.translate(_JOINED).split())
 
 
 def turn_to_page(image: Image.Image, page: int | None) -> None:

@@ -1,8 +1,20 @@
 """Runs chats through our engine and through `generate`, and compares the tokens."""
 
+import random
+from dataclasses import replace
+
 from tests.support import oracle
 from tests.support.chats import as_row
 from tests.support.harness import Harness, completions
+
+
+def with_layers(records, replies):
+    """Each gets its reply as a text layer, with a wrong token here and there."""
+    rng = random.Random(0)
+    for record, reply in zip(records, replies, strict=True):
+        layer = [rng.choice(reply) if rng.random() < 0.15 else token for token in reply]
+        record.request = replace(record.request, text_layer=layer)
+    return records
 
 
 def check_against_generate(name, chats, limits, resources, **processor):

@@ -1,9 +1,11 @@
 """A pytest plugin, `-p tests.support.gpu`, that puts every test's engine on the GPU. The oracle stays on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from stages.engines.transformers.engine import Engine
+from stages.engines.transformers import start
 
 
 def pytest_configure():
@@ -14,10 +16,14 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def on_the_gpu(monkeypatch):
-    load = Engine.load
+    load = start.start_engine
 
-    def load_on_the_gpu(checkpoint, model, options, _gpu, meter):
+    def load_on_the_gpu(settings, placement, *rest):
+        model = settings.model
         model = model.model_copy(update={"dtype": "float32"}) if model.dtype == "auto" else model
-        return load(checkpoint, model, options.model_copy(update={"gpus_per_engine": 0.02}), True, meter)
+        settings = replace(
+            settings, model=model, resources=settings.resources.model_copy(update={"gpus_per_engine": 0.02})
+        )
+        return load(settings, placement._replace(gpu=True), *rest)
 
-    monkeypatch.setattr(Engine, "load", load_on_the_gpu)
+    monkeypatch.setattr(start, "start_engine", load_on_the_gpu)

@@ -4,8 +4,10 @@ import os
 import secrets
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,7 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray looks up the ro
 _FRUGAL = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
@@ -65,6 +68,8 @@ def _embedded() -> Iterator[None]:
     import ray
 
     internals.keep_to_loopback()
+    # Ray Data needs it next, and meanwhile this thread only waits for Ray's daemons.
+    threading.Thread(target=import_module, args=("pandas",), name="import").start()
     real_home = str(Path.home())
     home = tempfile.mkdtemp(prefix="panscan-")
     # Finding this file, Ray's daemons do not ask the cloud's metadata service where they are.
@@ -76,7 +81,7 @@ def _embedded() -> Iterator[None]:
     try:
         with _environment({"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}):
             try:
-                with _environment({"HOME": home}):
+                with _environment({"HOME": home}), internals.without_spare_daemons():
                     ray.init(
                         address="local",
                         num_cpus=max(2, cpus),  # one is kept for reading
@@ -89,8 +94,6 @@ def _embedded() -> Iterator[None]:
                     )
             finally:
                 daemons = set(psutil.Process().children()) - others
-            # It polls every log file to send us lines that we do not show, on cores that a CPU engine needs.
-            internals.stop_log_monitor()
             yield
     finally:
         started = set(daemons)

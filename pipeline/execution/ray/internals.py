@@ -4,6 +4,8 @@ Ray is imported inside each function, since `cluster` must set its environment f
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -27,11 +29,22 @@ def count_cpus() -> int:
     return get_num_cpus()
 
 
-def stop_log_monitor() -> None:
-    from ray._private import worker
+@contextmanager
+def without_spare_daemons() -> Iterator[None]:
+    """A dashboard that serves nothing, an autoscaler for one machine, and a poller of logs that we do not show.
 
-    if node := worker._global_node:
-        node.kill_log_monitor(check_alive=False)
+    Each takes about a second to start, and then a share of the cores that a CPU engine needs.
+    """
+    from ray._private.node import Node
+
+    starts = {name: getattr(Node, name) for name in ("start_api_server", "start_monitor", "start_log_monitor")}
+    for name in starts:
+        setattr(Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, start in starts.items():
+            setattr(Node, name, start)
 
 
 def job_config_importing_from(folder: str) -> Any:

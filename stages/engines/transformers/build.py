@@ -1,23 +1,21 @@
 """Builds the engine's two halves."""
 
-import transformers
-
 from stages.chat.render import Render
-from stages.core.errors import UsageError
 from stages.core.meter import Meter
-from stages.core.record import Stage
+from stages.core.record import AsyncStage, Stage
 from stages.engines.build import CpuHalf, EngineSettings, Placement
-from stages.engines.transformers.engine import Engine
 from stages.engines.transformers.model import gpus
 from stages.engines.transformers.model.loading import load_config, load_processor
 from stages.engines.transformers.processing.candidates import Candidates
 from stages.engines.transformers.processing.preprocess import Preprocess
 from stages.engines.transformers.processing.template import ChatTemplate
+from stages.engines.transformers.processing.text_layer import TextLayer
 
 
 def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
     render, preprocess = processor_stages(settings, meter)
-    return CpuHalf(render, [preprocess], preprocess.spell)
+    drafting = [TextLayer(preprocess.tokenizer, preprocess.vocabulary)] if settings.resources.speculation else []
+    return CpuHalf(render, [preprocess, *drafting], preprocess.spell)
 
 
 def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage], Preprocess]:
@@ -35,13 +33,12 @@ def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage
     return render, preprocess
 
 
-def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> Engine:
+def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> AsyncStage:
     check_gpus(settings, placement)
-    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(load_config(settings.checkpoint))]
-    if not issubclass(model_class, transformers.GenerationMixin):
-        raise UsageError(f"model.name: {model_class.__name__} does not generate a reply token by token")
-    options = settings.resources.model_copy(update={"engine_threads": placement.threads})
-    return Engine.load(settings.checkpoint, settings.model, options, placement.gpu, meter)
+    with meter.phase("importing the engine's libraries"):  # transformers' model code, which a CPU actor does without
+        from stages.engines.transformers.start import start_engine
+    probe = processor_stages(settings, Meter())[1].probe_request() if settings.model.quantization else None
+    return start_engine(settings, placement, probe, meter)
 
 
 def check_gpus(settings: EngineSettings, placement: Placement) -> None:

@@ -19,8 +19,7 @@ from stages.core.meter import Meter
 from stages.core.record import Reply
 from stages.core.request import Request
 from stages.engines.base import BaseEngine, EngineDiedError
-from stages.engines.checkpoint import Checkpoint
-from stages.engines.options import EngineOptions, ModelOptions
+from stages.engines.options import EngineOptions
 from stages.engines.stopping import Stopping
 from stages.engines.transformers.batching.constraint import Constraint
 from stages.engines.transformers.batching.continuous import ContinuousBatching
@@ -31,8 +30,8 @@ from stages.engines.transformers.batching.sampler import Sampler
 from stages.engines.transformers.batching.sequence import Completion, Sequence
 from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.cpu_kernels import prepack
-from stages.engines.transformers.model.loading import load_model, load_tokenizer
 from stages.engines.transformers.model.memory_budget import MemoryBudget
+from stages.engines.transformers.model.towers import straighten
 
 _FALLBACK_BATCH = 8
 _REPLY_CACHE_TOKENS = 2**20
@@ -68,14 +67,6 @@ class Engine(BaseEngine):
         except BaseException:
             self.close()  # a thread that is still inside torch would abort the interpreter's exit
             raise
-
-    @classmethod
-    def load(
-        cls, checkpoint: Checkpoint, model: ModelOptions, options: EngineOptions, gpu: bool, meter: Meter
-    ) -> "Engine":
-        device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-        gpus = int(options.gpus_per_engine or 1) if gpu else 1
-        return cls(load_model(checkpoint, model.dtype, device, gpus, meter), load_tokenizer(checkpoint), options, meter)
 
     async def generate(self, request: Request) -> Reply:
         if request.candidates:
@@ -168,8 +159,10 @@ class Engine(BaseEngine):
         except UnsupportedError as error:
             reason = str(error)
         else:
+            straighten(self._model)
             prepack(self._model)
-            return ContinuousBatching(runner, self._next_token, self._max_batch, budget.prefixes, self._meter)
+            sizes = self._max_batch, budget.prefixes
+            return ContinuousBatching(runner, self._next_token, *sizes, self._options.speculation, self._meter)
         return self._fall_back(reason)
 
     def _fall_back(self, reason: str) -> PaddedBatches:

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from pipeline.commands import timing
 from pipeline.commands.check import check_job
 from tests.support import families, oracle
 from tests.support.chats import PHOTOS, encoded, image, picture, turn
@@ -64,3 +66,16 @@ def test_it_warns_of_a_doubled_bos(tmp_path, capsys):
     model = families.llava(tmp_path / "model", template="{{ ' ' ~ bos_token }}" + families.LLAVA_TEMPLATE.strip())
     check_job(make_config(model, PHOTOS, prompt={"user": "what"}), rows=2, prompts=0)
     assert "Warning: The prompt starts with a doubled BOS: <s> twice. (2 sampled row(s)" in capsys.readouterr().out
+
+
+def test_with_time_it_runs_the_model_and_scales_the_samples_seconds_to_the_whole_input(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "what", "image": str(PHOTOS / "cat.jpg")}] * 9000)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=iter([0, 7, 15]).__next__))
+    config = make_config(checkpoint("gemma3"), path, generation={"max_new_tokens": 3}, resources={"engine_threads": 1})
+    assert check_job(config, rows=4, prompts=0, timed=True)
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "On 1 CPU thread(s): 4 row(s) in 8.0 s, at 0.50 rows/s and 1.5 new tokens/s.",
+        "The whole input would take about 5.0 hours, after 7 s to load the model.",
+    ]

@@ -1,15 +1,18 @@
 """The fast path: rows join and leave the running batch at any step."""
 
+from itertools import count
 from time import monotonic
 
 import torch
+from torch import Tensor
 
 from stages.core.errors import RowError
 from stages.core.meter import Meter
+from stages.engines.transformers.batching.drafts import Drafter
 from stages.engines.transformers.batching.memory_pressure import MemoryPressure
 from stages.engines.transformers.batching.next_token import Choice, NextToken
 from stages.engines.transformers.batching.runner import ImagesRefusedError, Runner
-from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE, Pace, Plan, Scheduler
+from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE, Pace, Piece, Plan, Scheduler
 from stages.engines.transformers.batching.sequence import Sequence
 from stages.engines.transformers.model.anatomy import UnsupportedError
 
@@ -22,7 +25,9 @@ def pace_for(device: torch.device) -> Pace:
 
 
 class ContinuousBatching:
-    def __init__(self, runner: Runner, next_token: NextToken, max_batch: int, prefixes: float, meter: Meter) -> None:
+    def __init__(
+        self, runner: Runner, next_token: NextToken, max_batch: int, prefixes: float, speculates: bool, meter: Meter
+    ) -> None:
         """`prefixes` is the memory that cached prefixes may hold."""
         language = runner.language
         self._runner = runner
@@ -32,6 +37,7 @@ class ContinuousBatching:
         idle_pages = 0 if language.has_row_states else -int(-prefixes // language.page_bytes)
         rows = min(max_batch, language.slots)
         self._scheduler = Scheduler(language.anatomy.groups, language.pages, idle_pages, rows, self._pace)
+        self._drafter = Drafter(self._pace) if speculates and language.takes_drafts else None
         self._states_limit_rows = rows < max_batch
         self._pressure = MemoryPressure(self._scheduler, runner.vision, not language.has_row_states, meter)
         self._unread: tuple[Choice, list[Sequence]] | None = None  # the last step's tokens, still on the device
@@ -64,6 +70,10 @@ class ContinuousBatching:
         start = monotonic()
         paused = start < self._pause_ends and bool(self._scheduler.running)
         plan = self._scheduler.plan(admit=not paused)
+        if self._drafter and not plan.prefills:
+            most = min(self._runner.most_verified, self._scheduler.limits.tokens) - len(plan.decodes)
+            for piece, draft in self._drafter.drafts(plan.decodes, most).items():
+                self._scheduler.add_draft(plan, piece, draft)
         self._count(plan, paused)
         try:
             self._carry_out(plan)
@@ -98,15 +108,43 @@ class ContinuousBatching:
         if not plan.decodes and not plan.prefills:
             self._read_tokens()
             return
+        if plan.drafts:
+            self._verify(plan)
+            return
         logits, pieces = self._runner.run(plan, images)
         self._read_tokens()
-        if sequences := [piece.sequence for piece in pieces if piece.sequence.slot >= 0]:
-            rows = [row for row, piece in enumerate(pieces) if piece.sequence.slot >= 0]
-            choice = self._next_token.choose(logits, sequences, rows)
-            self._runner.language.latest.index_copy_(0, choice.slots, choice.tokens)
-            self._unread = choice, sequences
+        self._choose(logits, {piece: row for row, piece in enumerate(pieces)})
         if not self._pace.looks_ahead:
             self._read_tokens()
+
+    def _verify(self, plan: Plan) -> None:
+        """Each token is chosen as it would be in a step of its own. A row goes on while that is the drafted one."""
+        logits, rows = self._runner.verify(plan)
+        self._read_tokens()
+        self._meter.count("drafted_tokens", sum(map(len, plan.drafts.values())))
+        for position in count():
+            chosen = self._choose(logits, rows)
+            self._read_tokens()
+            for piece in chosen:
+                if piece.sequence.slot >= 0:
+                    piece.sequence.settle()
+            rows = {
+                piece: rows[piece] + 1
+                for piece in chosen
+                if piece in plan.drafts and piece.sequence.tokens[-1:] == plan.drafts[piece][position : position + 1]
+            }
+            self._meter.count("accepted_tokens", len(rows))
+            if not rows:
+                return
+
+    def _choose(self, logits: Tensor, rows: dict[Piece, int]) -> list[Piece]:
+        """Queues the next token of each piece whose row has not ended, from its row of `logits`."""
+        if pieces := [piece for piece in rows if piece.sequence.slot >= 0]:
+            sequences = [piece.sequence for piece in pieces]
+            choice = self._next_token.choose(logits, sequences, [rows[piece] for piece in pieces])
+            self._runner.language.latest.index_copy_(0, choice.slots, choice.tokens)
+            self._unread = choice, sequences
+        return pieces
 
     def _start_over_with_whole_images(self) -> None:
         self._meter.notice("This model takes no part of an image by itself, so each image is prefilled in one step.")

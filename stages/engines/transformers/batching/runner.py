@@ -24,6 +24,7 @@ from stages.engines.transformers.model.transfer import to_device
 from stages.engines.transformers.model.vision import Features, Share, Vision
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id")
+_MOST_VERIFIED = 256  # each has its logits
 
 
 class ImagesRefusedError(UnsupportedError):
@@ -86,6 +87,22 @@ class Runner:
         more_logits, more_pieces = self._run(stray_decodes, stray_prefills, {})
         return torch.cat([logits, more_logits]), pieces + more_pieces
 
+    def verify(self, plan: Plan) -> tuple[Tensor, dict[Piece, int]]:
+        """Runs a plan that has drafts. Returns the logits of all its tokens, and where each piece's begin."""
+        tokens: list[tuple[int, int, int]] = []
+        firsts, segments = {}, []
+        for piece in sorted(plan.decodes, key=lambda piece: (piece in plan.drafts, piece.end)):
+            own, firsts[piece] = [-1, *plan.drafts.get(piece, ())], len(tokens)
+            if len(own) > 1 and not self.language.fused:  # the kernel takes them as singles, and so a graph can
+                segments.append(Segment(len(tokens), len(own), piece.start))
+            tokens += [(token, piece.slot, index) for index, token in enumerate(own, piece.start)]
+        return self._decode(self._decode_columns(tokens), segments), firsts
+
+    @property
+    def most_verified(self) -> int:
+        """Tokens in a step with drafts."""
+        return self.language.slots if self.graphs else _MOST_VERIFIED
+
     def filler(self) -> Tensor:
         """The state of one token that belongs to no row."""
         return to_device(self._state(self._decode_columns([(0, self.language.slots, 0)])), self.language.device)
@@ -100,8 +117,7 @@ class Runner:
         columns = self._decode_columns([(-1, slot, start) for _, slot, start, _, _ in decodes])
         pasts, device = columns[2], self.language.device
         if not prefills:
-            state = to_device(self._state(columns), device)
-            return self.graphs(state) if self.graphs else self.language(Pack(state, pasts, [])), decodes
+            return self._decode(columns, []), decodes
         wanted, segments, offset = list(range(len(decodes))), [], len(decodes)
         for _, _, start, end, sampled in prefills:
             segments.append(Segment(offset, end - start, start))
@@ -123,6 +139,11 @@ class Runner:
             if piece.sampled:
                 del self._prompts[piece.slot]
         return logits, decodes + [piece for piece in prefills if piece.sampled]
+
+    def _decode(self, columns: Array, segments: list[Segment]) -> Tensor:
+        state = to_device(self._state(columns), self.language.device)
+        pasts = columns[2, : segments[0].offset] if segments else columns[2]
+        return self.graphs(state) if self.graphs else self.language(Pack(state, pasts, segments))
 
     def _decode_columns(self, tokens: list[tuple[int, int, int]]) -> Array:
         """From each token's id, slot and index, to columns like a prompt's."""

@@ -22,11 +22,13 @@ class Pace(NamedTuple):
     step_tokens: int
     gather: float  # prompts wait until they fill a step, or until this share of the rows and the pages is free
     looks_ahead: bool
+    free_tokens: int = 16  # their arithmetic takes about as long as reading the weights, which every step does
+    least_gain: float = 0.02  # the share of a step that drafts must promise to save, since the host waits on them
 
 
 # On a GPU a step with no prompt in it is a CUDA graph, and any other is launched kernel by kernel, which takes the
 # host as long as thousands of tokens take the device. So prompts are gathered into few, full steps.
-GPU_PACE = Pace(step_tokens=8192, gather=1 / 8, looks_ahead=True)
+GPU_PACE = Pace(step_tokens=8192, gather=1 / 8, looks_ahead=True, free_tokens=256, least_gain=0.4)
 CPU_PACE = Pace(step_tokens=1024, gather=0, looks_ahead=False)
 
 
@@ -57,6 +59,7 @@ class Plan:
     fresh: list[int] = field(default_factory=list)  # pages
     entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # of the tables: group, slot, index, page
     preempted: int = 0
+    drafts: dict[Piece, list[int]] = field(default_factory=dict)  # tokens to verify, after those of some decodes
 
 
 class Scheduler:
@@ -93,6 +96,16 @@ class Scheduler:
         if admit and self.waiting and not plan.preempted and self._worth_a_prefill(budget):
             self._prefill(plan, budget)
         return plan
+
+    def add_draft(self, plan: Plan, piece: Piece, draft: list[int]) -> None:
+        """As much of it as there are spare pages for. After the step, the row must be `settle`d."""
+        sequence = piece.sequence
+        if piece.end + len(draft) > sequence.room and self._spare_pages() > 0:
+            sequence.stored = piece.start  # whose window is still needed
+            self._grow(sequence, piece.end + len(draft), plan)
+        if draft := draft[: sequence.room - piece.end]:
+            plan.drafts[piece] = draft
+        sequence.stored = piece.end
 
     @property
     def short_of_rows(self) -> bool:
@@ -194,7 +207,7 @@ class Scheduler:
             if past := reach.first(sequence.stored) // size - held.first:
                 self.pages.leave(held.pages[:past])
                 held.first, held.pages = held.first + past, held.pages[past:]
-            needed += -(-end // size) - held.end
+            needed += max(0, -(-end // size) - held.end)
         if needed > self.pages.available:
             return False
         self.prefixes.make_free(needed)

@@ -64,6 +64,11 @@ class Sequence:
                 start, end = self.spans[-1][0], max(end, self.spans.pop()[1])
             self.spans.append((start, end))
 
+    def settle(self) -> None:
+        """Once its tokens are read: accepted drafts count as stored, and the others will be overwritten."""
+        self.length = self.prompt_length + len(self.tokens)
+        self.stored = self.length - 1
+
     def restart(self) -> None:
         self.tokens, self.logprob, self.matcher, self.length = [], 0, None, self.prompt_length
 

@@ -1,17 +1,22 @@
-"""Faster float32 matmuls on a CPU. Whether oneDNN beats torch's default, MKL, depends on the CPU and on the rows."""
+"""Faster matmuls on a CPU. Whether oneDNN beats torch's default, MKL, depends on the CPU and on the rows."""
 
-from collections.abc import Callable
-from functools import cache
-from timeit import timeit
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, linear
+
+from stages.engines.transformers.model.towers import in_tower
+from stages.engines.transformers.model.trials import remembered, speed_up
 
 _TYPICAL_ROWS = 64
 _DECODE_ROWS, _TILE_ROWS = 16, 512  # for the trials
-_CLEAR_WIN = 0.9
-_TOWERS = ("vision", "visual")
+_CLEAR_WIN = 1.1
+_INSTRUCTIONS = {  # the last of each is Arm's
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 
 
 class PackedLinear(nn.Linear):
@@ -23,17 +28,23 @@ class PackedLinear(nn.Linear):
         return _product(input, self.weight, self.bias, self.gelu)
 
 
+def has_instructions(dtype: torch.dtype) -> bool:
+    return any(map(torch.cpu.get_capabilities().get, _INSTRUCTIONS[dtype]))
+
+
 def prepack(model: Any) -> None:
     """Packs linear layers in place where that is faster on this machine: a tower's meet many rows, the others few."""
-    first = next(model.parameters())
-    if not first.is_cpu or first.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+    dtype = model.dtype
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return
-    in_towers, elsewhere = _onednn_wins(_TILE_ROWS), _onednn_wins(_DECODE_ROWS)
+    if dtype != torch.float32 and not (dtype == torch.bfloat16 and has_instructions(dtype)):
+        return
+    in_towers, elsewhere = _onednn_wins(_TILE_ROWS, dtype), _onednn_wins(_DECODE_ROWS, dtype)
     for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and (in_towers if any(tower in name for tower in _TOWERS) else elsewhere):
+        if type(layer) is nn.Linear and layer.weight.dtype == dtype and (in_towers if in_tower(name) else elsewhere):
             pack(layer)
-    if in_towers and _fusing_wins():
-        for module in model.modules():
+    if _fusing_wins(dtype):
+        for module in list(model.modules()):
             _fuse_activation(module)
 
 
@@ -45,14 +56,23 @@ def pack(layer: nn.Linear) -> None:
 def _fuse_activation(block: Any) -> None:
     """In a vision tower's feed-forward block, saves a pass over its largest tensor, if the block then does the same."""
     children = dict(block.named_children())
-    if children.keys() != {"fc1", "activation_fn", "fc2"} or not isinstance(first := block.fc1, PackedLinear):
+    if children.keys() != {"fc1", "activation_fn", "fc2"} or type(first := block.fc1) not in (nn.Linear, PackedLinear):
         return
-    probe = torch.linspace(-3, 3, 4 * first.in_features).view(1, 4, -1)
-    expected, block.activation_fn = block(probe), nn.Identity()
-    for first.gelu in ("tanh", "none"):
-        if (block(probe) - expected).norm() <= 2e-6 * expected.norm():
+    ramp, dtype = torch.linspace(-3, 3, 4 * first.in_features).view(1, 4, -1), first.weight.dtype
+    for form in ("tanh", "none"):
+        if _close(block.activation_fn(ramp), gelu(ramp, approximate=form)):
+            expected = block(ramp.to(dtype))
+            if type(first) is nn.Linear:
+                pack(first)
+            first.gelu, block.activation_fn = form, nn.Identity()
+            if not _close(block(ramp.to(dtype)), expected):
+                first.gelu, block.activation_fn = None, children["activation_fn"]
             return
-    first.gelu, block.activation_fn = None, children["activation_fn"]
+
+
+def _close(ours: Tensor, expected: Tensor) -> bool:
+    tolerance = max(2e-6, 4 * torch.finfo(expected.dtype).eps)
+    return ours.shape == expected.shape and bool((ours - expected).norm() <= tolerance * expected.norm())
 
 
 def _packed(weight: Tensor) -> Tensor:
@@ -63,24 +83,32 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "gelu" if gelu else "none", [], gelu or "")
 
 
-@cache
-def _onednn_wins(count: int) -> bool:
-    weight, rows = torch.ones(1536, 768), torch.ones(count, 768)
-    packed = _packed(weight)
-    return _wins(lambda: _product(rows, packed), lambda: nn.functional.linear(rows, weight), _CLEAR_WIN)
+def _operands(count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    weight = torch.full((1536, 768), 1 / 768, dtype=dtype)
+    return torch.ones(count, 768, dtype=dtype), weight, _packed(weight)
 
 
 @cache
-def _fusing_wins() -> bool:
-    packed, rows = _packed(torch.ones(1536, 768) / 768), torch.ones(_TILE_ROWS, 768)
-    return _wins(
-        lambda: _product(rows, packed, gelu="tanh"),
-        lambda: nn.functional.gelu(_product(rows, packed), approximate="tanh"),
-        1,
-    )
+def _onednn_wins(count: int, dtype: torch.dtype) -> bool:
+    """Few rows meet many layers, whose weights then come from memory. With cached weights MKL only seems as fast."""
+
+    def trial() -> bool:
+        layers = [_operands(count, dtype) for _ in range(max(1, _TILE_ROWS // count))]
+        gain = speed_up(
+            lambda: [_product(rows, packed) for rows, _, packed in layers],
+            lambda: [linear(rows, weight) for rows, weight, _ in layers],
+        )
+        return gain > _CLEAR_WIN
+
+    return remembered(f"onednn-{count}-{dtype}", trial)
 
 
-def _wins(ours: Callable[[], Tensor], default: Callable[[], Tensor], margin: float) -> bool:
-    """By the best of a few turns each, since other processes are starting meanwhile."""
-    turns = [(timeit(ours, number=1), timeit(default, number=1)) for _ in range(12)]
-    return min(turn[0] for turn in turns) < margin * min(turn[1] for turn in turns)
+@cache
+def _fusing_wins(dtype: torch.dtype) -> bool:
+    def trial() -> bool:
+        rows, weight, packed = _operands(_TILE_ROWS, dtype)
+        apart, operand = (_product, packed) if _onednn_wins(_TILE_ROWS, dtype) else (linear, weight)
+        fused = partial(_product, rows, packed, gelu="tanh")
+        return speed_up(fused, lambda: gelu(apart(rows, operand), approximate="tanh")) > 1
+
+    return remembered(f"fusing-{dtype}", trial)

@@ -58,6 +58,10 @@ class LanguageModel:
         """Such a row cannot start from another's prefix, or take a step back."""
         return bool(self.row_modules.modules)
 
+    @property
+    def takes_drafts(self) -> bool:
+        return not (self.has_row_states or self.anatomy.sparse or self.anatomy.biased)
+
     def __call__(self, pack: Pack, wanted: Tensor | None = None, **inputs: Any) -> Tensor:
         """Stores the pack's tokens. Returns the logits of those that are `wanted`, or of all: [tokens, vocabulary]."""
         state = pack.state

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from stages.core.errors import UsageError, first_line
 from stages.core.meter import Meter, Status
 from stages.engines.checkpoint import Checkpoint
+from stages.engines.transformers.model.cpu_kernels import has_instructions
 
 _LOADING = "loading the weights"
 
@@ -34,6 +35,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int, meter: Meter) -> Any:
     chosen = choose_dtype(dtype, device, load_config(checkpoint).model_type)
+    if device.type == "cpu" and chosen.itemsize == 2 and not has_instructions(chosen):
+        meter.notice(f"model.dtype: this CPU has no {dtype} instructions, so {dtype} is slower here than float32.")
     settings: dict[str, Any] = {
         "dtype": chosen,
         "device_map": "balanced" if gpus > 1 else device,  # each tensor goes from its file straight to the device

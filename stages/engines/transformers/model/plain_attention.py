@@ -13,7 +13,7 @@ from stages.engines.transformers.model.kv_cache import KVCache, LayerPages
 from stages.engines.transformers.model.pack import INDEX, SLOT, Pack
 
 # Of keys and values in one call. On a CPU they are then read back from the core's own cache. A GPU wants few calls.
-_BAND_BYTES = {"cpu": 2**19, "cuda": 2**28}
+_BAND_BYTES = {"cpu": 2**20, "cuda": 2**28}
 
 
 class Band(NamedTuple):

@@ -23,6 +23,7 @@ from stages.engines.transformers.model import tiles
 from stages.engines.transformers.processing.control_tokens import unescaped
 from stages.engines.transformers.processing.placement import places_images, takes_rows_of_images
 from stages.engines.transformers.processing.prefix_chunks import chunks_of
+from stages.engines.transformers.processing.probe import PROBE_TEXT, probe_image
 from stages.media.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.media.views import View, views_of
 
@@ -44,6 +45,8 @@ class Preprocess:
         self._arguments = _checked(model.processor, processor)
         self._generation = generation
         self._meter = meter
+        self.tokenizer = processor.tokenizer
+        self.vocabulary: int = getattr(config.get_text_config(), "vocab_size", 0)
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.image_token_id: int | None = getattr(config, "image_token_id", None)
         if self.image_token_id is None:
@@ -92,6 +95,10 @@ class Preprocess:
         record.request = replace(
             request, id=record.id, options=options, chunks=chunks_of(request), key=key, reply_start=record.reply_start
         )
+
+    def probe_request(self) -> Request:
+        """The same image and text for every job."""
+        return self._request(self._marker + PROBE_TEXT, [View(Picture(sha256="probe", pixels=probe_image()))])
 
     def marker_ids(self) -> list[int]:
         """One image's marker, before the processor has expanded it."""

@@ -72,12 +72,12 @@ def test_cpus_are_counted():
 
 
 @pytest.mark.ray
-def test_the_log_monitor_is_stopped():
+def test_the_spare_daemons_are_not_started():
     daemons = " ".join(
         word for child in psutil.Process().children() if child.status() != "zombie" for word in child.cmdline()
     )
     assert Path(services.__file__).with_name("log_monitor.py").exists()
-    assert ("gcs_server" in daemons, "log_monitor.py" in daemons) == (True, False)
+    assert ("gcs_server" in daemons, "monitor.py" in daemons, "dashboard.py" in daemons) == (True, False, False)
 
 
 @pytest.mark.ray

@@ -14,8 +14,9 @@ from stages.engines.transformers.model.loading import choose_dtype
 from stages.engines.transformers.model.memory_budget import MemoryBudget
 from stages.engines.transformers.model.vision import Vision, _Batch
 from tests.support import oracle
-from tests.support.agreement import check_against_generate
-from tests.support.chats import generated_chats, image, picture, turn
+from tests.support.agreement import check_against_generate, with_layers
+from tests.support.chats import as_row, generated_chats, image, picture, turn
+from tests.support.harness import Harness, completions
 
 LIMITS = [9, 3, 14, 5, 12, 7]
 SMALL_CACHE = {"kv_cache_gb": 0.002}
@@ -51,7 +52,8 @@ def like_a_gpu(monkeypatch):
     kernels = pytest.importorskip("stages.engines.transformers.model.triton_kernels")
     monkeypatch.setattr(kernels, "store", plain_store)
     monkeypatch.setattr(kernels, "attend", plain_attend)
-    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda _: False)
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda *_: False)
+    monkeypatch.setattr(cpu_kernels, "_fusing_wins", lambda _: False)
     monkeypatch.setattr(eligibility, "has_fused_attention", lambda _: True)
     monkeypatch.setattr(continuous, "pace_for", lambda _: continuous.GPU_PACE)
     return kernels
@@ -73,6 +75,16 @@ def test_steps_that_are_captured_at_the_start_and_run_ahead_give_the_tokens_of_g
     assert check_against_generate(checkpoint(family), CHATS, [20, *LIMITS, 20, 2, 1], resources).notices == []
     assert events[0] == "capture"
     assert events[1:] == ["replay"] * max(15, len(events) - 1)
+
+
+def test_the_kernel_verifies_drafts_as_singles(checkpoint, like_a_gpu):
+    harness = Harness(name := checkpoint("gemma3"), resources=SMALL_CACHE, generation={"max_new_tokens": 30})
+    expected = [oracle.completion(name, oracle.inputs(name, chat), 30) for chat in CHATS[:3]]
+    records = with_layers([harness.record(as_row(chat), str(n)) for n, chat in enumerate(CHATS[:3])], expected)
+    assert completions(harness.answer(records)) == expected
+    readings = harness.meter.take()
+    assert readings.notices == []
+    assert readings.counts["drafted_tokens"] > readings.counts["accepted_tokens"] > 20
 
 
 def test_each_bucket_of_rows_has_a_graph_and_its_spare_rows_hold_the_filler():
@@ -127,8 +139,8 @@ def test_a_gpu_gets_the_best_type_that_it_has(monkeypatch, has_bfloat16, model, 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_prepacked_weights_give_the_same_logits(checkpoint, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda _: True)
-    monkeypatch.setattr(cpu_kernels, "_fusing_wins", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda *_: True)
+    monkeypatch.setattr(cpu_kernels, "_fusing_wins", lambda _: True)
     name = checkpoint("gemma3")
     inputs, packed = oracle.inputs(name, generated_chats(2)[1]), copy.deepcopy(oracle.model(name))
     with torch.inference_mode():
@@ -139,7 +151,8 @@ def test_prepacked_weights_give_the_same_logits(checkpoint, monkeypatch):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_where_packing_wins_for_few_rows_alone_the_vision_tower_is_left_as_it_is(checkpoint, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda rows: rows < 100)
+    monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda rows, _: rows < 100)
+    monkeypatch.setattr(cpu_kernels, "_fusing_wins", lambda _: False)
     cpu_kernels.prepack(model := copy.deepcopy(oracle.model(checkpoint("gemma3"))))
     packed = [name for name, layer in model.named_modules() if isinstance(layer, cpu_kernels.PackedLinear)]
     assert "lm_head" in packed

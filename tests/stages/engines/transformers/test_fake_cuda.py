@@ -9,7 +9,10 @@ import torch
 from stages.core.meter import Meter
 from stages.engines.options import EngineOptions
 from stages.engines.transformers.batching import next_token
+from stages.engines.transformers.batching.drafts import Drafter
+from stages.engines.transformers.batching.runner import Runner
 from stages.engines.transformers.model import fused_attention, triton_kernels
+from stages.engines.transformers.model.quantization import QuantizedLinear
 from tests.support import oracle
 from tests.support.chats import as_row, image, picture, turn
 from tests.support.fake_cuda import FakeGpu
@@ -95,3 +98,21 @@ def test_the_check_catches(gpu, checkpoint, monkeypatch, owner, name, fault, mes
     monkeypatch.setattr(owner, name, lambda *given: (fault if gpu.watch.serving else real)(*given))
     with pytest.raises(Exception, match=message):
         serve(gpu, checkpoint("llava"), cuda_graphs=False)
+
+
+@pytest.mark.parametrize("mode", ["int8", "fp8"])
+def test_an_8_bit_layer_stays_on_the_device_in_the_models_type(gpu, mode):
+    with gpu.mode, torch.inference_mode():
+        layer = torch.nn.Linear(32, 48, device="cuda", dtype=torch.bfloat16)
+        narrow = QuantizedLinear(layer, mode, torch.ones(32, device="cuda"))
+        output = narrow(torch.ones(1, 3, 32, device="cuda", dtype=torch.bfloat16))
+    assert (output.shape, output.dtype, output.is_cuda) == ((1, 3, 48), torch.bfloat16, True)
+
+
+def test_drafts_are_verified_by_a_graph(gpu, checkpoint, monkeypatch):
+    monkeypatch.setattr(Drafter, "drafts", lambda _, decodes, most: {piece: [7] for piece in decodes[:most]})
+    verified, verify = [], Runner.verify
+    monkeypatch.setattr(Runner, "verify", lambda self, plan: verified.append(plan) or verify(self, plan))
+    assert serve(gpu, checkpoint("gemma3")) == []
+    assert verified
+    assert not any("capture" in step for step in steps_of(gpu.events))
