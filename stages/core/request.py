@@ -29,6 +29,7 @@ class Tile:
     pixels: Array  # [1, 3, height, width] or [patches, 3 * values]
     tokens: int
     grid: tuple[int, ...] = ()
+    channels_last: bool = False  # its pixels are [1, height, width, 3]
 
 
 class Chunk(NamedTuple):

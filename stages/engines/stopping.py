@@ -14,7 +14,7 @@ _CONTEXT = 6
 class Stopping:
     def __init__(self, stop_tokens: set[int], decode: Callable[[list[int]], str]) -> None:
         self.stop_tokens = stop_tokens
-        self._decode = decode
+        self.decode = decode
 
     @classmethod
     def of(cls, tokenizer: Any, listed: int | list[int] | None) -> "Stopping":
@@ -32,7 +32,7 @@ class Stopping:
             tail = self._text(request, tokens, max(0, len(tokens) - longest - _CONTEXT))
             if any(stop in tail for stop in stops):
                 return "stop"
-        if request.options.stop_on_repetition is not False and is_looping(tokens, self._decode):
+        if request.options.stop_on_repetition is not False and is_looping(tokens, self.decode):
             return "repetition"
         return "length" if len(tokens) >= request.options.max_new_tokens else None
 
@@ -45,7 +45,7 @@ class Stopping:
 
     def _text(self, request: Request, tokens: list[int], start: int) -> str:
         if start:
-            return self._decode(tokens[start:])
+            return self.decode(tokens[start:])
         context = request.token_ids[-_CONTEXT:]
-        before, whole = self._decode(context), self._decode(context + tokens)
-        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
+        before, whole = self.decode(context), self.decode(context + tokens)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(tokens)

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from tokenizers import normalizers
+from transformers.image_processing_backends import TorchvisionBackend
 from transformers.utils.chat_template_utils import _get_template_variables
 
 # A processor's image step: from images and its arguments, to the pixel inputs and each image's placeholder text.
@@ -42,6 +45,26 @@ def image_step_replaced(processor: Any, step: ImageStep) -> Iterator[None]:
         yield
     finally:
         del processor._process_images
+
+
+@contextmanager
+def channels_kept_together(processor: Any) -> Iterator[None]:
+    """An RGB image enters the processor with its channels side by side in memory, as Pillow has them.
+
+    transformers would lay them apart, and torch's resize would join them and part them again, at thrice the cost.
+    """
+    images = processor.image_processor
+
+    def process_image(image: Any, *arguments: Any, **options: Any) -> Any:
+        if type(images).process_image is TorchvisionBackend.process_image and getattr(image, "mode", "") == "RGB":
+            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return type(images).process_image(images, image, *arguments, **options)
+
+    images.process_image = process_image
+    try:
+        yield
+    finally:
+        del images.process_image
 
 
 def delete_before_tokenizing(tokenizer: Any, text: str) -> None:

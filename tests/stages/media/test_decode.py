@@ -157,7 +157,8 @@ def test_an_odd_shape_keeps_its_colour_or_fails_its_row(checkpoint, family, size
     if record.failure:
         assert (family, record.failure.kind) == ("qwen3-vl", "processor_refused")
     else:
-        pixels = record.request.tiles[0].pixels
+        tile = record.request.tiles[0]
+        pixels = tile.pixels.transpose(0, 3, 1, 2) if tile.channels_last else tile.pixels
         assert [set(channel.flat) for channel in pixels.reshape(len(pixels), 3, -1).swapaxes(0, 1)] == [
             {200},
             {100},

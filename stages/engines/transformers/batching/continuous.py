@@ -37,7 +37,8 @@ class ContinuousBatching:
         idle_pages = 0 if language.has_row_states else -int(-prefixes // language.page_bytes)
         rows = min(max_batch, language.slots)
         self._scheduler = Scheduler(language.anatomy.groups, language.pages, idle_pages, rows, self._pace)
-        self._drafter = Drafter(self._pace) if speculates and language.takes_drafts else None
+        speculates &= language.takes_drafts
+        self._drafter = Drafter(self._pace, next_token.stopping.decode) if speculates else None
         self._states_limit_rows = rows < max_batch
         self._pressure = MemoryPressure(self._scheduler, runner.vision, not language.has_row_states, meter)
         self._unread: tuple[Choice, list[Sequence]] | None = None  # the last step's tokens, still on the device

@@ -29,7 +29,7 @@ class NextToken:
         self._status = status
         self._constraint = constraint
         self._sampler = sampler
-        self._stopping = stopping
+        self.stopping = stopping
 
     def choose(self, logits: Tensor, sequences: list[Sequence], rows: list[int]) -> Choice:
         """Queues the sampling on the device, and waits for nothing. `rows` are the sequences' rows of `logits`."""
@@ -65,7 +65,7 @@ class NextToken:
         if token == NOT_FINITE:
             raise RowError("overflow", "the model's logits are not finite; try model.dtype bfloat16 or float32")
         if matcher := sequence.matcher:
-            if token not in self._stopping.stop_tokens:
+            if token not in self.stopping.stop_tokens:
                 matcher.consume_token(token)
             if matcher.is_error():
                 raise RowError("constraint", f"the structure could not be kept: {matcher.get_error()[:200]}")
@@ -75,4 +75,4 @@ class NextToken:
         sequence.logprob += logprob
         if sequence.forced:
             return "stop" if len(sequence.tokens) == len(sequence.forced) else None
-        return self._stopping.reason(sequence.request, sequence.tokens)
+        return self.stopping.reason(sequence.request, sequence.tokens)

@@ -1,16 +1,16 @@
 """Attention over the pages with torch's own operations. It runs on any device, and is the kernel's reference."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from stages.engines.transformers.model.anatomy import Anatomy, Layer
+from stages.engines.transformers.model.anatomy import Anatomy, Layer, Reach
 from stages.engines.transformers.model.hooks import Call
 from stages.engines.transformers.model.kv_cache import KVCache, LayerPages
-from stages.engines.transformers.model.pack import INDEX, SLOT, Pack
+from stages.engines.transformers.model.pack import INDEX, SLOT, Pack, Segment
 
 # Of keys and values in one call. On a CPU they are then read back from the core's own cache. A GPU wants few calls.
 _BAND_BYTES = {"cpu": 2**20, "cuda": 2**28}
@@ -26,6 +26,7 @@ class Band(NamedTuple):
     gathered: Tensor  # [rows * pages, page tokens, width]: room for the copy, which all bands share
     key: Tensor  # [rows, kv heads, keys, dim]: a view of that
     value: Tensor
+    causal: bool  # its mask is the plain triangle, half of which attention then skips
 
 
 class PlainAttention:
@@ -72,8 +73,9 @@ class PlainAttention:
         key, value = band.key, band.value
         if query.is_cuda:  # the fused kernel that takes a mask wants a key for each head
             key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
+        masking: dict[str, Any] = {"is_causal": True} if band.causal and call.picked is None else {"attn_mask": mask}
         output = scaled_dot_product_attention(
-            query.transpose(0, 1)[None], key, value, mask, scale=call.scale, enable_gqa=key.shape[1] != heads
+            query.transpose(0, 1)[None], key, value, scale=call.scale, enable_gqa=key.shape[1] != heads, **masking
         )
         return output[0].transpose(0, 1)
 
@@ -130,4 +132,5 @@ class PlainAttention:
         pages = table[slots[:, :1], columns.minimum(index[:, -1:] // size)].flatten()  # short rows repeat their last
         halves = room.view(rows, -1, layer.width).tensor_split([layer.kv_heads * layer.key_dim], dim=2)
         key, value = (half.unflatten(2, (layer.kv_heads, -1)).transpose(1, 2) for half in halves)
-        return Band(tokens, pages, keys, mask, room, key, value)
+        is_start = Segment(tokens.start, tokens.stop - tokens.start, 0) in self._pack.segments
+        return Band(tokens, pages, keys, mask, room, key, value, is_start and layer.reach == Reach())

@@ -44,15 +44,11 @@ class QuantizedLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         rows, scales = _narrowed(input.reshape(-1, self.in_features) * self.smoothing, self.mode)
         if self.mode == "fp8":
-            output = torch._scaled_mm(
-                rows, self.narrow.T, scales, self.scales, out_dtype=torch.bfloat16
-            )
+            output = torch._scaled_mm(rows, self.narrow.T, scales, self.scales, out_dtype=torch.bfloat16)
             output = output if self.bias is None else output + self.bias
         else:
             spare = max(0, _FEWEST_CUDA_ROWS - len(rows)) * rows.is_cuda
-            sums = torch._int_mm(pad(rows, (0, 0, 0, spare)) if spare else rows, self.narrow.T)[
-                : len(rows)
-            ]
+            sums = torch._int_mm(pad(rows, (0, 0, 0, spare)) if spare else rows, self.narrow.T)[: len(rows)]
             output = sums.float().mul_(scales)
             if self.bias is None:
                 output.mul_(self.scales)

@@ -28,23 +28,31 @@ def layout_of(outputs: Mapping[str, Any]) -> Layout:
 
 def split(outputs: Mapping[str, Any], layout: Layout, tokens: int, as_bytes: bool, source: bytes) -> list[Tile]:
     """The tiles of one image, which has `tokens` image tokens in all. `source` is a hash of what it was made from."""
-    pixels = outputs["pixel_values"].to(torch.uint8 if as_bytes else torch.float32).contiguous().numpy()
+    if isinstance(values := outputs["pixel_values"], list):  # of tiles in bytes, which stacking would lay apart
+        parts = [tile.permute(1, 2, 0).to(torch.uint8).contiguous().numpy()[None] for tile in values]
+        keys = [source] if len(parts) == 1 else map(_key, parts)
+        return [
+            Tile(key, part, tokens // len(parts), channels_last=True) for key, part in zip(keys, parts, strict=True)
+        ]
+    pixels = values.to(torch.uint8 if as_bytes else torch.float32).contiguous().numpy()
     if layout is Layout.PATCHES:
         return [Tile(source, pixels, tokens, tuple(outputs["image_grid_thw"][0].tolist()))]
     pixels = pixels.reshape(-1, *pixels.shape[-3:])
     if len(pixels) == 1:
         return [Tile(source, pixels, tokens)]
-    # Different images can share a tile, such as a page's blank margin, so these go by their own pixels.
-    tiles = pixels[:, None]
-    return [
-        Tile(hashlib.sha256(tile.data).digest() + repr(tile.shape).encode(), tile, tokens // len(tiles))
-        for tile in tiles
-    ]
+    return [Tile(_key(tile), tile, tokens // len(pixels)) for tile in pixels[:, None]]
+
+
+def _key(tile: Array) -> bytes:
+    """Different images can share a tile, such as a page's blank margin, so one of several goes by its own pixels."""
+    return hashlib.sha256(tile.data).digest() + repr(tile.shape).encode()
 
 
 def join(tiles: list[Tile], like: Request, device: torch.device) -> dict[str, torch.Tensor]:
     """The image inputs that the processor would have given for these tiles, in float32."""
     pixels = to_device(np.concatenate([tile.pixels for tile in tiles]), device)
+    if tiles[0].channels_last:
+        pixels = pixels.permute(0, 3, 1, 2).contiguous()
     if like.levels is not None:
         levels = to_device(like.levels.copy(), device)  # [3, 256]
         channels = pixels.view(len(pixels), 3, -1).int()  # [tiles or patches, 3, values]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -65,6 +66,7 @@ class Preprocess:
             )
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
+        self._channels_together = False
         self._flat_images = not (self._places_images or takes_rows_of_images(processor, marker))
         self._token_inputs = self._find_token_inputs()
         self._one_image = False
@@ -211,7 +213,9 @@ class Preprocess:
         return found, placeholder
 
     def _image_step(self, image: Image.Image, arguments: dict[str, Any]) -> Any:
-        return internals.process_images(self._processor, [[image]], **arguments | {"return_tensors": "pt"})
+        stacked = None if self._channels_together and self._layout is Layout.TILES else "pt"
+        with internals.channels_kept_together(self._processor) if self._channels_together else nullcontext():
+            return internals.process_images(self._processor, [[image]], **arguments | {"return_tensors": stacked})
 
     def _probe(self, text: str) -> Any:
         """The processor's outputs for one image and this text."""
@@ -246,9 +250,9 @@ class Preprocess:
         layout = tiles.layout_of(whole.opaque_inputs)
         if layout is Layout.OPAQUE or self.image_token_id is None:
             return
-        for levels in (self._find_levels, lambda: None):
+        for as_bytes, self._channels_together in ((True, layout is not Layout.PATCHES), (True, False), (False, False)):
             try:
-                self._layout, self._levels = layout, levels()
+                self._layout, self._levels = layout, self._find_levels() if as_bytes else None
                 if _same(self._request(prompt, views), whole):
                     return
             except Exception:  # a processor that is built otherwise

@@ -95,3 +95,4 @@ def test_a_repeated_address_is_fetched_once(checkpoint, server):
 def test_pixels_travel_as_uint8(checkpoint, family):
     request = Harness(checkpoint(family)).record(as_row([turn("user", image(picture(1)), "what")])).request
     assert {tile.pixels.dtype for tile in request.tiles} == {np.dtype(np.uint8)}
+    assert {tile.channels_last for tile in request.tiles} == {family in ("gemma3", "llava")}

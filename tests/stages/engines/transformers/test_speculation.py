@@ -64,24 +64,31 @@ def drafts_for(drafter, replies, layer, most=256):
 
 def test_it_keeps_its_place_in_a_text_layer_that_repeats_itself():
     layer = [2, 3, 10, 11, 12, 13, 14, 15, 16, 2, 3, 20, 21]
-    (draft,) = drafts_for(Drafter(CPU_PACE), [[11, 12, 13, 14, 15, 99, 2, 3]], layer)
+    (draft,) = drafts_for(Drafter(CPU_PACE, repr), [[11, 12, 13, 14, 15, 99, 2, 3]], layer)
     assert draft[0] == 20
 
 
+def test_a_copy_goes_on_after_markup_from_a_word_that_has_lost_its_space():
+    words = [*(f" w{n}" for n in range(20)), "<tag>", "w8"]
+    drafter = Drafter(CPU_PACE, lambda tokens: words[tokens[0]])
+    (draft,) = drafts_for(drafter, [[3, 4, 5, 6, 7, 20, 21]], [8, 2, *range(3, 20)])
+    assert draft[:3] == [9, 10, 11]
+
+
 def test_it_stops_drafting_from_text_that_keeps_missing_and_starts_again_when_it_hits():
-    drafter, layer = Drafter(CPU_PACE), [*range(100, 500)]
-    assert drafts_for(drafter, [[100]], layer)
+    drafter, layer = Drafter(CPU_PACE, repr), [*range(100, 500)]
+    assert drafts_for(drafter, [[300]], layer)
     drafts_for(drafter, [layer[::-1]], layer)
-    assert not drafts_for(drafter, [[100]], layer)
-    drafts_for(drafter, [layer[start : start + 2] for start in range(40)], layer)
-    assert drafts_for(drafter, [[100]], layer)
+    assert not drafts_for(drafter, [[300]], layer)
+    drafts_for(drafter, [layer[start : start + 2] for start in range(20, 60)], layer)
+    assert drafts_for(drafter, [[300]], layer)
 
 
 def test_a_fuller_batch_gets_shorter_drafts_and_a_full_one_none():
     layer = [*range(100, 200)]
-    alone, crowded = (drafts_for(Drafter(CPU_PACE), [layer[:3]] * rows, layer)[0] for rows in (1, 32))
+    alone, crowded = (drafts_for(Drafter(CPU_PACE, repr), [layer[:3]] * rows, layer)[0] for rows in (1, 32))
     assert len(alone) > len(crowded)
-    assert not drafts_for(Drafter(GPU_PACE), [layer[:9]], layer, most=0)
+    assert not drafts_for(Drafter(GPU_PACE, repr), [layer[:9]], layer, most=0)
 
 
 @pytest.mark.real_weights
