@@ -23,6 +23,7 @@ from stages.engines.transformers.model.anatomy import UnsupportedError
 from stages.engines.transformers.model.language_model import LanguageModel
 from stages.engines.transformers.model.memory_budget import MemoryBudget
 from stages.engines.transformers.model.pack import Pack
+from stages.engines.transformers.model.quantization import QuantizedLinear
 from stages.engines.transformers.model.survey import TYPES
 from stages.engines.transformers.model.vision import Vision
 
@@ -52,7 +53,7 @@ def fast_runner(model: Any, options: EngineOptions, budget: MemoryBudget, change
         expected = torch.stack([_own_logits(model, row) for row in rows])
         language = LanguageModel(model, changes, max_batch, budget.kv_cache)
         runner = Runner(language, Vision(model, budget.features, meter), meter)
-        while not close(_probe(runner, with_types=False), expected):
+        while not close(_probe(runner, with_types=False), expected, model):
             if not language.row_modules.pads:
                 raise UnsupportedError("its logits over our cache differ from its own")
             language.row_modules.pads = False
@@ -72,7 +73,7 @@ def _speed_up(runner: Runner, options: EngineOptions, meter: Meter) -> None:
     language, plain = runner.language, _probe(runner, with_types=True)
 
     def check() -> None:
-        if not close(_probe(runner, with_types=True), plain):
+        if not close(_probe(runner, with_types=True), plain, language.model):
             raise RuntimeError("its logits differ from those of plain attention")
 
     try:
@@ -100,9 +101,10 @@ def _decode_step(language: LanguageModel) -> Callable[[Tensor], Tensor]:
     return lambda state: language(Pack(state, np.ones(state.shape[1], np.int64), []))
 
 
-def close(logits: Tensor, expected: Tensor) -> bool:
+def close(logits: Tensor, expected: Tensor, model: Any) -> bool:
     """Whether two ways to the same logits differ by rounding alone."""
-    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    coarse = expected.dtype != torch.float32 or any(isinstance(layer, QuantizedLinear) for layer in model.modules())
+    tolerance = 0.1 if coarse else 1e-3
     return bool((logits.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
