@@ -11,10 +11,10 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def main() -> None:
     rows = re.findall(
-        r"^\| (captions|questions|pages) \| ([^|]+) \| ([\d.]+) ", (DOCS / "performance.md").read_text(), re.M
+        r"^\| (captions|questions|pages|scans) \| ([^|]+) \| ([\d.]+) ", (DOCS / "performance.md").read_text(), re.M
     )
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    for axes, (work, group) in zip(figure.subplots(3), groupby(rows, lambda row: row[0]), strict=True):
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    for axes, (work, group) in zip(figure.subplots(4), groupby(rows, lambda row: row[0]), strict=True):
         _, names, seconds = zip(*group, strict=True)
         colours = ["#3569c8" if name == "panscan" else "#aab2bf" for name in names]
         axes.bar_label(axes.barh(names, list(map(float, seconds)), color=colours), fmt="%.1f s", padding=4)
