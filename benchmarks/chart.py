@@ -11,7 +11,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def main() -> None:
     rows = re.findall(
-        r"^\| (captions|questions|pages|scans) \| ([^|]+) \| ([\d.]+) ", (DOCS / "performance.md").read_text(), re.M
+        r"^\| (captions|questions|pages|scans) \| ([^|]+) \| (\d+\.\d) ", (DOCS / "performance.md").read_text(), re.M
     )
     figure = Figure(figsize=(7, 5), layout="constrained")
     for axes, (work, group) in zip(figure.subplots(4), groupby(rows, lambda row: row[0]), strict=True):
