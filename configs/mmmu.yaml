@@ -1,4 +1,4 @@
-# MMMU's validation split, in the columns that lmms-eval reads. Only exact_match scores its open questions.
+# MMMU's validation split, in the columns that lmms-eval reads.
 input:
   path: data/mmmu/**/validation-*.parquet
 prompt:
@@ -13,7 +13,7 @@ generation:
 evaluation:
   reference: answer
   options: options
-  metrics: [multiple_choice, exact_match]
+  metrics: [mmmu, multiple_choice]
   group_by: [question_type, subfield]
 output:
   path: out/mmmu

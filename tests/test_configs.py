@@ -50,7 +50,7 @@ LAYOUTS = {
             | {"id": "o", "question": "<image 1> <image 2>", "options": "[]", "answer": "12", "question_type": "open"},
         ],
         {"m": "B.", "o": "11"},
-        1,
+        0.5,
     ),
     "coco-captions": (
         [

@@ -10,11 +10,12 @@ _LEAD = re.compile(r"\b(?:answer|option|choice)(?:\s+is)?\b[\s:]*(?:option\b\s*)
 _ALONE = re.compile(r"[(\[]?([A-Za-z])[)\]]?[.:]?")
 _FIRST = re.compile(r"[(\[]?([A-Z])(?:[)\]]|[.:,](?!\w)|[ \t]*\n| because\b)")
 _LETTER = re.compile(r"(?<![\w.'-])([A-Z])(?![\w'-])")
+_BRACKETED = re.compile(r"(?<!\w)\(([A-Z])\)(?! is (?:not|wrong|incorrect)\b)")
 _AS_A_WORD = re.compile(r"(?<![\w(])[AI] (?!or\b|and\b|is\b)(?=[a-z])")
 
 
 def chosen(text: str, options: list[str]) -> str | None:
-    """The letter. The text must be, start with, or announce one option, and name no other."""
+    """The letter. The text must be, start with, announce or bracket one option, and name no other."""
     letters = set(ascii_uppercase[: len(options) or _UNKNOWN_COUNT])
     text = text.replace("*", "").strip()
     if letter := _whole(text, options, letters):
@@ -22,7 +23,15 @@ def chosen(text: str, options: list[str]) -> str | None:
     starts = [text, *(text[lead.end() :] for lead in _LEAD.finditer(text) if not _denied(text[: lead.start()]))]
     found = {_whole(start, options, letters) or _leading(start, options, letters) for start in starts} - {None}
     begun = {match[1] for start in starts if (match := _FIRST.match(start))} & letters
+    if not found and not begun:
+        found = _bracketed(text, letters)
     return found.pop() if found and len(found | begun) == 1 else None
+
+
+def _bracketed(text: str, letters: set[str]) -> set[str | None]:
+    """As in `It must be (B), a cat`."""
+    named = [match for match in _BRACKETED.finditer(text) if match[1] in letters]
+    return set() if any(_denied(text[: match.start()]) for match in named) else {match[1] for match in named}
 
 
 def _denied(before: str) -> bool:

@@ -19,6 +19,7 @@ from pipeline.evaluation import text
 from pipeline.evaluation.case import Case
 from pipeline.evaluation.choice import chosen
 from pipeline.evaluation.cider import cider
+from pipeline.evaluation.mmmu import mmmu
 from pipeline.evaluation.vqa import vqa_accuracy
 from stages.core.errors import UsageError, first_line
 
@@ -80,6 +81,7 @@ METRICS = {
     "anls": _mean_of(text.anls),
     "relaxed_accuracy": _mean_of(text.relaxed_accuracy),
     "multiple_choice": Metric(lambda cases: list(map(_choice_tallies, cases))),
+    "mmmu": Metric(lambda cases: [(score, 1) for score in mmmu(cases)]),
     "cer": _error_rate(str.strip),
     "wer": _error_rate(str.split),
     "bleu": Metric(_bleu_tallies, _bleu, lambda tallies: _bleu(tallies, one_row=True)),
