@@ -10,5 +10,6 @@ decode:
   pdf_dpi: 144
 generation:
   max_new_tokens: 4096
+  second_try: {temperature: 0.4, repetition_penalty: 1.1}  # for a page that falls into a loop
 output:
   path: out/documents

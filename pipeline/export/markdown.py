@@ -5,13 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.export import stored_images
 from pipeline.export.destination import Destination, Piece, file_name
+from pipeline.export.doctags import closed, without_loop
+from pipeline.store.manifest import Manifest
 from pipeline.store.output import Folder, Output
 from stages.core.errors import UsageError, first_line
-from stages.media.pages import split_page
+from stages.io.address import without_query
+from stages.media.pages import pdf_page_text, split_page
 
 _ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)
-_COLUMNS: dict[Folder, list[str]] = {"data": ["response", "finish_reason"], "errors": ["error"]}
+_COLUMNS: dict[Folder, list[str]] = {
+    "data": ["response", "finish_reason", "messages", "image_info"],
+    "errors": ["error"],
+}
 _CAUSES = {"length": "it reached the token limit", "repetition": "the model fell into a loop"}
 
 
@@ -34,8 +41,10 @@ def _pieces(output: Output) -> Iterator[Piece]:
                 if not absent[document]:
                     del absent[document]
             subject = f"Page {page}" if paged else "This document"
-            failed = folder == "errors"
-            yield _piece(document, page, _mark(f"{subject} failed: {row['error']}") if failed else _page(row, subject))
+            text = _mark(f"{subject} failed: {row['error']}") if folder == "errors" else _page(row, subject)
+            if row.get("finish_reason") in _CAUSES:
+                text += _text_layer(row, subject, Manifest.require(output))
+            yield _piece(document, page, text)
     for document, numbers in absent.items():
         yield from (_piece(document, page, _mark(f"Page {page} has not been run")) for page in numbers)
 
@@ -46,7 +55,7 @@ def _piece(document: str, page: int, text: str) -> Piece:
 
 def _page(row: dict[str, Any], subject: str) -> str:
     try:
-        text = _markdown(row["response"])
+        text = _markdown(row["response"], row["finish_reason"])
     except Exception as error:  # a model can write any DocTags at all
         return _mark(f"{subject} failed: its DocTags cannot be converted ({first_line(error)})")
     if cause := _CAUSES.get(row["finish_reason"]):
@@ -54,12 +63,30 @@ def _page(row: dict[str, Any], subject: str) -> str:
     return text or _mark(f"{subject} gave no text")
 
 
-def _markdown(response: str) -> str:
+def _text_layer(row: dict[str, Any], subject: str, manifest: Manifest) -> str:
+    """For a row whose one image is a page of a PDF that has text."""
+    addresses = [part["image"] for turn in row["messages"] for part in turn["content"] if part["type"] == "image"]
+    if len(addresses) != 1 or not without_query(split_page(addresses[0])[0]).lower().endswith(".pdf"):
+        return ""
+    ((_, record),) = stored_images.with_images([row | {"images": [{"bytes": None, "path": addresses[0]}]}], manifest)
+    if record.failure:
+        return "\n\n" + _mark(f"{subject} has a PDF that cannot be read for its text layer: {record.failure.kind}")
+    if not (text := pdf_page_text(record.images[0].data or b"", record.images[0].page).strip()):
+        return ""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    heading = _mark(f"{subject}: the PDF's own text layer follows, which the model did not write")
+    return f"\n\n{heading}\n\n{fence}text\n{text}\n{fence}"
+
+
+def _markdown(response: str, finish_reason: str) -> str:
     from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
 
+    response = without_loop(response) if finish_reason == "repetition" else response
     if "<doctag>" not in response and "<loc_" not in response:
         return response  # another model's plain text or Markdown
-    tags = DocTagsDocument.from_doctags_and_image_pairs([response], None)
+    tags = DocTagsDocument.from_doctags_and_image_pairs(
+        [response if finish_reason == "stop" else closed(response)], None
+    )
     return DoclingDocument.load_from_doctags(tags).export_to_markdown().strip()
 
 

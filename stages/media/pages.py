@@ -54,11 +54,11 @@ def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Calla
 
 
 def pdf_page_text(data: bytes, page: int | None) -> str:
-    """Its text layer as one line."""
+    """Its text layer, line by line."""
     with _opened(io.BytesIO(data)) as document:
         layer = document[_index(page, len(document))].get_textpage()
         text = layer.get_text_range(count=min(layer.count_chars(), _MOST_CHARACTERS))
-    return " ".join(text.translate(_JOINED).split())
+    return "\n".join(text.translate(_JOINED).splitlines())
 
 
 def turn_to_page(image: Image.Image, page: int | None) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from stages.core.cache import SizedCache
+from stages.core.errors import RowError
 from stages.core.record import Picture, Record
 from stages.media.pages import is_pdf, pdf_page_text
 
@@ -28,7 +29,10 @@ class TextLayer:
 
     def _tokens(self, page: Picture) -> list[int]:
         if (ids := self._recent.get(page.key)) is None:
-            text = pdf_page_text(page.data or b"", page.page)
+            try:
+                text = " ".join(pdf_page_text(page.data or b"", page.page).split())
+            except RowError:  # the page has been rendered, and drafts must not decide whether a row has a reply
+                text = ""
             ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
             self._recent.put(page.key, ids := [token for token in ids if token < self._vocabulary])
         return ids
