@@ -1,6 +1,7 @@
 # One image for the head, the CPU workers and the GPU workers. PyTorch's wheels bring their own CUDA libraries.
 #   docker build -f infra/Dockerfile -t panscan:0.1.0 .
-FROM python:3.11-slim-bookworm
+#   docker build -f infra/Dockerfile -t panscan:0.1.0-vllm --target vllm .
+FROM python:3.11-slim-bookworm AS base
 
 # KubeRay's health probes call wget, and Triton needs a C compiler to launch the GPU's attention kernel.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
@@ -9,9 +10,20 @@ WORKDIR /opt/panscan
 COPY pyproject.toml constraints.txt README.md ./
 COPY pipeline pipeline
 COPY stages stages
-RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,heic,s3]' \
-    && useradd --create-home --uid 1000 ray
+RUN useradd --create-home --uid 1000 ray
 
-ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia, and tells the loader nothing of it.
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+
+FROM base AS vllm
+# torch.compile needs a C++ compiler too. vLLM pins its own torch and transformers, so constraints.txt does not apply.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+RUN pip install --no-cache-dir '.[cluster,heic,s3,vllm]'
+USER 1000
+WORKDIR /home/ray
+
+FROM base
+RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,heic,lora,s3]'
 USER 1000
 WORKDIR /home/ray
