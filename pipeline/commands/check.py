@@ -76,7 +76,11 @@ def check_job(config: Config, rows: int | None, prompts: int, timed: bool = Fals
         if request := record.request:
             crops = sum(len(picture.crops) for picture in record.images)
             sizes[record.id] = _Size(
-                len(record.images), crops, len(request.tiles), request.image_tokens, len(request.token_ids)
+                len(record.images) + sum(len(clip.times) for clip in record.videos),
+                crops,
+                len(request.tiles),
+                request.image_tokens,
+                len(request.token_ids),
             )
             if len(sizes) <= prompts:
                 put(f"The prompt of {record.id}, as the model gets it:")

@@ -74,20 +74,30 @@ def _row(output: Output, row_id: str) -> Iterator[str]:
 
 def _result(row: dict[str, Any]) -> Iterator[str]:
     yield row["id"]
-    infos = iter(row["image_info"])
+    infos, clips = iter(row["image_info"]), iter(row.get("video_info") or [])
     lines = []
     for message in row["messages"]:
         lines.append(f"{message['role']}:")
         for part in message["content"]:
-            if part["type"] == "text":
-                lines.append(textwrap.indent(part["text"], "  "))
+            if part["type"] == "video":
+                lines.append(f"  [video {_about(clip)}]" if (clip := next(clips, None)) else "  [video]")
+                continue
+            if part["type"] != "image":
+                lines.append(textwrap.indent(part["text"], "  " if part["type"] == "text" else "  (reasoning) "))
                 continue
             info = next(infos)
             lines.append(f"  [image {part['image']}, {info['width']}x{info['height']}]")
             lines += [f"    crop {box}" for box in info["crops"]]
     yield _section("Conversation", "\n".join(lines))
     yield _section(f"Prompt ({_tokens(row['prompt_tokens'])} with its images)", visible(row["prompt"]))
+    if row.get("reasoning"):
+        yield _section("Reasoning", row["reasoning"])
     yield _section(f"Reply ({_tokens(row['completion_tokens'])}, ended by {row['finish_reason']})", row["response"])
+
+
+def _about(clip: dict[str, Any]) -> str:
+    name, times = clip["path"] or f"sha256:{clip['sha256']}", ", ".join(f"{time:.1f}" for time in clip["times"])
+    return f"{name}, {clip['width']}x{clip['height']}, {clip['duration']:.1f} s, shown at {times}"
 
 
 def _tokens(count: int | None) -> str:

@@ -17,6 +17,7 @@ from stages.engines.table import ENGINES
 from stages.media.decode import DecodeOptions
 from stages.media.fetch import FetchOptions
 from stages.media.pan_and_scan import PanAndScanOptions
+from stages.media.video import VideoOptions
 
 
 class Config(Options):
@@ -24,6 +25,7 @@ class Config(Options):
     prompt: PromptOptions = PromptOptions()
     model: ModelOptions
     pan_and_scan: PanAndScanOptions = PanAndScanOptions()
+    video: VideoOptions = VideoOptions()
     generation: GenerationOptions = GenerationOptions()
     output: OutputOptions
     evaluation: EvaluationOptions = EvaluationOptions()

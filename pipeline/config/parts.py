@@ -23,7 +23,14 @@ def plan_options(config: Config) -> PlanOptions:
 
 def make_job(config: Config, checkpoint: Checkpoint, job_type: type[Job] = Job) -> Job:
     engine = EngineSettings(
-        checkpoint, config.model, config.prompt, config.pan_and_scan, config.generation, config.resources
+        checkpoint,
+        config.model,
+        config.prompt,
+        config.pan_and_scan,
+        config.generation,
+        config.resources,
+        config.video,
+        config.decode.max_pixels,
     )
     return job_type(read_options(config), config.fetch, config.decode, engine, config.output.images == "embed")
 

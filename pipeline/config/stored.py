@@ -1,12 +1,21 @@
 """A config as `run.json` holds it, and which changes to it would change a result."""
 
 import json
+import os
 from typing import Any
 
 from pipeline.config.model import Config
 from stages.io.address import redact_address, resolve
 
-_CHANGE_RESULTS = ("model.", "prompt.", "pan_and_scan.", "generation.", "decode.pdf_dpi", "input.reference_turn")
+_CHANGE_RESULTS = (
+    "model.",
+    "prompt.",
+    "pan_and_scan.",
+    "generation.",
+    "video.",
+    "decode.pdf_dpi",
+    "input.reference_turn",
+)
 _MAY_MOVE = ("model.base_url", "model.api_key_env")
 
 
@@ -18,6 +27,8 @@ def resolved(config: Config) -> dict[str, Any]:
     settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
     settings["output"]["path"] = redact_address(resolve(config.output.path))
     settings["model"]["name"] = config.model.folder or config.model.name
+    if (adapter := config.model.adapter) and os.path.isdir(folder := os.path.expanduser(adapter)):
+        settings["model"]["adapter"] = os.path.abspath(folder)
     settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
     return settings
 

@@ -7,12 +7,14 @@ from typing import Generic, TypeVar
 
 from pipeline.store import schema
 from pipeline.store.output import Output, OutputOptions
+from pipeline.store.versions import PartFormat
 from stages.core.record import Record
 from stages.core.units import MIB
 from stages.io.retry import with_retries
 
 T = TypeVar("T")
 COMMIT_SECONDS = 20
+_CURRENT = PartFormat()
 _PART_BYTES = 64 * MIB
 _PART_ROWS = 4096  # a writer holds a part as Python objects, at several times its size
 
@@ -46,14 +48,18 @@ class PartBuffer(Generic[T]):
         return f"part-{self._run_id}-{self.parts:05}", blocks
 
 
-def write_part(output: Output, options: OutputOptions, name: str, records: list[Record]) -> float:
+def write_part(
+    output: Output, options: OutputOptions, name: str, records: list[Record], form: PartFormat = _CURRENT
+) -> float:
     """Returns the seconds that it took. A retry has the same name and the same rows, so it doubles nothing."""
     start = time.perf_counter()
     records = sorted(records, key=lambda record: record.id)
 
     async def write() -> None:
         if results := [schema.data_row(record, options) for record in records if not record.failure]:
-            output.write_part("data", name, results, schema.DATA)
+            for part in form.outdated if form.outdated and output.exists(form.outdated[-1]) else ():
+                output.remove(part)
+            output.write_part("data", name, results, form.columns)
         if failures := [schema.error_row(record) for record in records if record.failure]:
             output.write_part("errors", name, failures, schema.ERRORS)
 

@@ -18,7 +18,7 @@ def grouped(records: Iterable[Record], block_rows: int) -> Iterator[list[Record]
 
 
 def _groups(window: list[Record], block_rows: int) -> Iterable[list[Record]]:
-    images = [list(dict.fromkeys((p.address or p.data, p.page) for p in record.images)) for record in window]
+    images = [list(dict.fromkeys((p.address or p.data, p.page) for p in record.media)) for record in window]
     uses = Counter(image for row in images for image in row)
     groups: dict[Hashable, list[Record]] = {}
     for index, (record, row) in enumerate(zip(window, images, strict=True)):
@@ -44,4 +44,4 @@ def _runs(groups: Iterable[list[Record]], rows: int, size: int) -> Iterator[list
 
 def _size(record: Record) -> int:
     text = sum(len(message.text) for message in record.messages)
-    return text + len(record.input) + sum(len(picture.data or b"") for picture in record.images)
+    return text + len(record.input) + sum(len(picture.data or b"") for picture in record.media)

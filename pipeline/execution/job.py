@@ -17,6 +17,7 @@ from stages.core.units import GIB
 from stages.engines.build import CpuHalf, EngineSettings, Placement, builder_of
 from stages.media.decode import Decode, DecodeOptions
 from stages.media.fetch import Fetch, FetchOptions
+from stages.media.frames import FramesAsImages
 from stages.media.pan_and_scan import PanAndScan
 
 _MOST_EMBEDDED = GIB
@@ -50,7 +51,9 @@ class Job:
 
     def stages_around(self, half: CpuHalf, meter: Meter) -> list[Stage]:
         decode, crop = Decode(self.decode_options, meter), PanAndScan(self.engine_settings.pan_and_scan)
-        return [decode, *half.render, crop, *half.preprocess, DropPixels(self.embed_images)]
+        settings = self.engine_settings
+        frames = [] if half.takes_video else [FramesAsImages(settings.video, settings.max_pixels, meter)]
+        return [decode, *frames, *half.render, crop, *half.preprocess, DropPixels(self.embed_images)]
 
     def engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         placement = Placement(plan.gpus_per_engine > 0, plan.engine_threads, plan.engine.most)
@@ -68,6 +71,10 @@ class DropPixels:
     name: str = "preprocess"
 
     def __call__(self, record: Record) -> None:
+        if record.as_given:
+            (record.messages, record.images), record.as_given = record.as_given, None
+        for clip in record.videos:
+            clip.data = None
         for picture in record.images:
             if picture.address and not self.keep_bytes:
                 picture.data = None

@@ -105,7 +105,8 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
 
     def commit() -> None:
         if buffer.blocks:
-            execution.meter.spend("write", write_part(run.output, execution.options.output, *buffer.take()))
+            seconds = write_part(run.output, execution.options.output, *buffer.take(), run.plan.format)
+            execution.meter.spend("write", seconds)
 
     try:
         while running:

@@ -30,7 +30,7 @@ class RunState:
         self.output = output
         self.plan = plan
         self.signals = signals
-        self.manifest = Manifest.start(run_id, settings, plan.checkpoint)
+        self.manifest = Manifest.start(run_id, settings, plan.checkpoint, plan.format.version)
         self.manifest.timings["survey"] = round(time.monotonic() - plan.started, 3)
         self.transaction = Transaction(
             output, run_id, plan.ledger, plan.survey.recheck, bool(plan.survey.work), lambda: self.save("running")
@@ -91,6 +91,12 @@ class RunState:
             ok=owns_folder and audit.failed <= max_failed_fraction * survey.rows,
         )
         notes = notes_on_results(result.output, self.manifest.counts, survey.recheck.first_unchecked, owns_folder)
+        if self.plan.format.version == 1 and any(
+            map(self.tally.readings.counts.get, ("replies_with_reasoning", "clips"))
+        ):
+            notes.append(
+                "This folder is in format 1, so `reasoning` and `video_info` were not stored. A new one has them."
+            )
         print_summary(result, self.tally, self.bottleneck, max_failed_fraction, notes)
         return result
 

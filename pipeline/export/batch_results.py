@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from pipeline.export.chats import reasoning_of
 from pipeline.export.destination import Destination
 from pipeline.store.id_index import key_of
 from pipeline.store.manifest import Manifest
@@ -16,12 +17,13 @@ def export_openai(output: Output, destination: Destination) -> str:
 
 def _lines(output: Output) -> Iterator[dict[str, Any]]:
     manifest = Manifest.require(output)
-    for row in output.rows("data", ["id", "response", "finish_reason", "prompt_tokens", "completion_tokens"]):
+    columns = ["id", "response", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"]
+    for row in output.rows("data", columns):
         name = key_of(row["id"]).hex()
         usage = {"prompt_tokens": row["prompt_tokens"] or 0, "completion_tokens": row["completion_tokens"] or 0}
         choice = {
             "index": 0,
-            "message": {"role": "assistant", "content": row["response"], "refusal": None},
+            "message": {"role": "assistant", "content": row["response"], "refusal": None} | reasoning_of(row),
             "logprobs": None,
             "finish_reason": "stop" if row["finish_reason"] == "stop" else "length",
         }

@@ -10,19 +10,29 @@ def export_transformers(output: Output, destination: Destination) -> str:
     """Lines in the shape of the results of transformers' image-text-to-text pipeline."""
 
     def line(row: dict[str, Any]) -> dict[str, Any]:
-        chat = plain_chat(row["messages"])
-        reply = {"role": "assistant", "content": row["response"]}
+        chat = plain_chat(row)
+        reply = {"role": "assistant", "content": row["response"]} | reasoning_of(row)
         return {"id": row["id"], "input_text": chat, "generated_text": [*before_reply(chat), reply]}
 
-    return f"{destination.write_lines(map(line, output.rows('data', ['id', 'messages', 'response']))):,} row(s)"
+    rows = output.rows("data", ["id", "messages", "response", "reasoning", "video_info"])
+    return f"{destination.write_lines(map(line, rows)):,} row(s)"
 
 
-def plain_chat(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Stored messages, without the null keys that parquet gives each part."""
-    return [
-        {"role": turn["role"], "content": [{"type": p["type"], p["type"]: p[p["type"]]} for p in turn["content"]]}
-        for turn in messages
-    ]
+def reasoning_of(row: dict[str, Any]) -> dict[str, str]:
+    """As a field of the assistant's turn."""
+    return {"reasoning_content": row["reasoning"]} if row.get("reasoning") else {}
+
+
+def plain_chat(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """A stored row's messages, without the null keys that parquet gives each part."""
+    clips = (info["path"] or f"sha256:{info['sha256']}" for info in row.get("video_info") or [])
+
+    def plain(part: dict[str, Any]) -> dict[str, Any]:
+        if (kind := part["type"]) == "video":
+            return {"type": kind, "video": next(clips, None)}
+        return {"type": kind, "image": part["image"]} if kind == "image" else {"type": kind, "text": part["text"]}
+
+    return [{"role": turn["role"], "content": list(map(plain, turn["content"]))} for turn in row["messages"]]
 
 
 def before_reply(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -68,13 +68,15 @@ class _FlatRows:
         self._structured = generation["json_schema"] is not None
         self._declared = (generation["json_schema"] or {}).get("properties", {})
         self._stored = _RESULT + [column for key, column in _ON_REQUEST.items() if generation[key]]
-        self._ours = ["images", *(["messages"] if manifest.counts.get("chats") else []), *self._stored]
+        self._stored += ["reasoning"] * _has_any(output, "reasoning")
+        shown = ["images", *["videos"] * _has_any(output, "video_info")]
+        self._ours = [*shown, *(["messages"] if manifest.counts.get("chats") else []), *self._stored]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for row in self._output.rows("data", ["id", "input", "messages", *self._stored]):
+        for row in self._output.rows("data", ["id", "input", "messages", "video_info", *self._stored]):
+            row["messages"] = plain_chat(row)
             parts = [part for turn in row["messages"] for part in turn["content"]]
-            row["images"] = [part["image"] for part in parts if part["type"] == "image"]
-            row["messages"] = plain_chat(row["messages"])
+            row |= {f"{kind}s": [part[kind] for part in parts if part["type"] == kind] for kind in ("image", "video")}
             ours = {name: row[name] for name in self._ours}
             fields = _apart(self._fields(row), {"id", *ours}, "response_")
             taken = {"id", *ours, *fields, *self._declared}
@@ -93,6 +95,10 @@ class _FlatRows:
                 kinds.setdefault(name, set()).update([] if value is None else [_kind(value)])
         names = [name for name in kinds if name not in self._ours] + self._ours
         return pa.schema({name: _TYPES.get(frozenset(kinds.get(name, ())), pa.string()) for name in names})
+
+
+def _has_any(output: Output, column: str) -> bool:
+    return any(row.get(column) for row in output.rows("data", ["finish_reason", column]))
 
 
 def _apart(columns: dict[str, Any], taken: set[str], prefix: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.row_groups import write_rows
 from stages.core.apply import apply
+from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.media.decode import is_heic
@@ -46,6 +47,8 @@ def export_chat(output: Output, destination: Destination) -> str:
         nonlocal left_out, first_cause
         stored = output.rows("data", [*stored_images.COLUMNS, "messages", "response", "finish_reason"])
         for row, record in stored_images.with_images(stored, manifest):
+            if any(part["type"] == "video" for turn in row["messages"] for part in turn["content"]):
+                record.fail("export", RowError("video", "it has a clip, for which this format has no place"))
             if any(map(_needs_converting, record.images)):
                 apply([decode], record, Meter())
             if record.failure:

@@ -50,6 +50,8 @@ def _say_counts(result: RunResult, tally: Tally) -> None:
         say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
     if cut := tally.readings.counts.get("ended_by_length"):
         say(f"The replies of {cut:,} row(s) were cut at generation.max_new_tokens, or the end of the model's context.")
+    if thinking := tally.readings.counts.get("cut_while_thinking"):
+        say(f"{thinking:,} of them were still thinking, and so have no answer: raise generation.max_new_tokens.")
     if loops := tally.readings.counts.get("ended_by_repetition"):
         say(f"The replies of {loops:,} row(s) fell into a loop, and were ended early.")
     if again := tally.readings.counts.get("second_tries"):

@@ -40,5 +40,10 @@ def tally_of(records: list[Record], readings: Readings) -> Tally:
             tally.readings.counts["prompt_tokens"] += reply.token_counts[0] or 0
             tally.readings.counts["completion_tokens"] += reply.token_counts[1] or 0
             tally.readings.counts["second_tries"] += reply.tries - 1
+            if record.videos:
+                tally.readings.counts["clips"] += len(record.videos)
+            if reply.reasoning:
+                tally.readings.counts["replies_with_reasoning"] += 1
+                tally.readings.counts["cut_while_thinking"] += reply.finish_reason == "length" and not reply.text
             tally.readings.counts[f"ended_by_{reply.finish_reason}"] += 1
     return tally

@@ -11,6 +11,7 @@ from pipeline.store import ownership, rewriting
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.replacement import recover
+from pipeline.store.versions import PartFormat, format_for_run
 from pipeline.terminal import say
 from stages.engines.checkpoint import Checkpoint, find_checkpoint
 from stages.engines.options import ModelOptions
@@ -34,6 +35,7 @@ class Plan:
     skipped: int  # rows whose results stay
     given_up: int  # rows whose errors stay
     recovered: int  # results that a killed run had yet to move to replaced/
+    format: PartFormat
     started: float  # by `time.monotonic`
 
 
@@ -58,4 +60,5 @@ def plan_run(output: Output, options: PlanOptions, overwrite: bool) -> Plan:
         say("Note: this output does not record its checkpoint's content. Today's is taken to be the same.")
     if changed := len(survey.recheck.changed):
         survey.notices.append(f"{changed:,} row(s) have changed, and are done again.")
-    return Plan(survey, ledger, checkpoint, ledger.with_results - changed, ledger.given_up, recovered, started)
+    form = format_for_run(output, overwrite)
+    return Plan(survey, ledger, checkpoint, ledger.with_results - changed, ledger.given_up, recovered, form, started)

@@ -11,6 +11,7 @@ import pickle
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
@@ -30,7 +31,7 @@ from stages.io.event_loop import BackgroundLoop
 from stages.media.fetch import Fetch, FetchOptions
 from stages.media.pages import split_page
 
-_COMPARED = ["id", "messages", "image_info", "prompt", "input", "fingerprint"]
+_COMPARED = ["id", "messages", "image_info", "prompt", "input", "fingerprint", "video_info"]
 _AT_ONCE = 32  # rows whose images are read together
 _Stored = dict[str, Any]
 
@@ -98,6 +99,8 @@ class Recheck:
             return unreadable
         if len(record.images) != len(row["image_info"]):
             return False
+        if not await self._same_clips(record, row, fetch):
+            return False
         for picture, info in zip(record.images, row["image_info"], strict=True):
             if not picture.address and picture.sha256 != info["sha256"]:
                 return False
@@ -134,6 +137,23 @@ class Recheck:
             self._update(part, record, row, addresses, stored_form(record))
         return True
 
+    async def _same_clips(self, record: Record, row: _Stored, fetch: Fetch) -> bool:
+        """A local clip goes by its content, unless it cannot be read now, and a remote one by its address."""
+        parts = [item for turn in row["messages"] for item in turn["content"] if item["type"] == "video"]
+        if len(parts) != len(record.videos):
+            return False
+        for clip, info in zip_longest(record.videos, row.get("video_info") or []):  # format 1 has none
+            moved = not info or schema.address_of(clip) != info["path"]
+            if clip.address and scheme_of(clip.address) == "file":
+                await apply_concurrently(fetch, [probe := Record(record.id, videos=[clip])])
+                if probe.failure and not moved:
+                    self._note_unchecked(record.id, probe.failure.message)
+            if info and not moved:
+                clip.sha256 = clip.sha256 or info["sha256"]
+            if info and clip.sha256 != info["sha256"]:
+                return False
+        return "video_info" in row or not parts or exact_matches(record, row["fingerprint"])
+
     def _asks_the_same(self, record: Record, row: _Stored) -> bool:
         # A line of an OpenAI batch has its own settings in `body`.
         names = (*self._read_back, *(["body"] if record.generation else []))
@@ -142,7 +162,7 @@ class Recheck:
             return False
         stored = [(turn["role"], [item["text"] for item in turn["content"]]) for turn in row["messages"]]
         messages = _marked(record, stored[0][1], row["prompt"]) if record.raw else record.messages
-        return stored == [(m.role, [p.text if isinstance(p, Text) else None for p in m.parts]) for m in messages]
+        return stored == [(turn.role, [text for _, text in schema.stored_parts(turn)]) for turn in messages]
 
     def _note_unchecked(self, row_id: str, cause: str) -> None:
         self.unchecked += 1
@@ -168,7 +188,7 @@ class Recheck:
 
 
 def _without_bytes(record: Record) -> Record:
-    for picture in record.images:
+    for picture in record.media:
         if picture.data is not None:
             picture.sha256, picture.data = hashlib.sha256(picture.data).hexdigest(), None
     return record

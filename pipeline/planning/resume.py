@@ -6,8 +6,7 @@ from typing import Any
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
-from stages.engines.checkpoint import Checkpoint
-from stages.engines.digest import digests_of
+from stages.engines.checkpoint import Checkpoint, find_checkpoint
 from stages.engines.options import ModelOptions
 
 # From a stored config to the keys that differ now and would change a result, each with a message.
@@ -27,26 +26,29 @@ def earlier_run(
         raise UsageError(f"output.path: {output} holds parquet files that are not panscan's; choose another folder")
     if manifest is None or overwrite:
         return None
-    # The earlier run's hub commit stays pinned, so a model that was updated on the hub does not mix in.
+    changes = changed_keys(manifest.config)
     checkpoint = manifest.checkpoint
-    if folder := model.folder:
-        checkpoint = Checkpoint(folder, files=digests_of(folder))
-    changes = _changes(manifest, changed_keys(manifest.config), checkpoint.files if folder else None)
+    if model.folder or not changes:
+        checkpoint = find_checkpoint(model, checkpoint)
+        changes = _changes(manifest, changes, checkpoint.files, is_folder=bool(model.folder))
     if not has_results(output) and (changes or not output.parts("errors")):
         return None
     if changes:
         raise UsageError(
-            f"{output} holds results from other settings: {'; '.join(changes)}. "
+            f"{output} holds results from other settings: {'; '.join(changes.values())}. "
             "Choose another output.path, or pass --overwrite to discard them"
         )
     return manifest, checkpoint
 
 
-def _changes(manifest: Manifest, changes: dict[str, str], files: dict[str, str] | None) -> list[str]:
+def _changes(
+    manifest: Manifest, changes: dict[str, str], files: dict[str, str] | None, is_folder: bool
+) -> dict[str, str]:
     if files is not None and (before := manifest.model_files) is not None:
-        if not (differing := sorted(name for name in files | before if files.get(name) != before.get(name))):
-            changes.pop("model.name", None)  # a copy
-        else:
+        if differing := sorted(name for name in files | before if files.get(name) != before.get(name)):
             names = ", ".join(differing[:3]) + (", …" if len(differing) > 3 else "")
             changes.setdefault("model.name", f"the checkpoint at model.name has changed, in {names}")
-    return list(changes.values())
+        elif is_folder:  # a copy
+            changes.pop("model.name", None)
+            changes.pop("model.adapter", None)
+    return changes

@@ -151,10 +151,10 @@ def _check_columns(survey: Survey, reading: ReadOptions) -> None:
         there += " (if a title stands above the header, set input.skip_lines)"
     options, prompt = reading.input, reading.prompt
     named = [("id", options.id), ("messages", options.messages), *(("images", n) for n in options.image_columns([]))]
-    for key, name in named:
+    for key, name in [*named, *(("videos", name) for name in options.video_columns([]))]:
         if name and name not in columns:
             raise UsageError(f"input.{key} names the column {name}, which the input lacks; {there}")
-    kept = {*columns, options.reference_turn} - {options.id_column, *options.image_columns(columns)} | {"id"}
+    kept = {*columns, options.reference_turn} - {options.id_column, *options.media_columns(columns)} | {"id"}
     for name, key in reading.kept_columns.items():
         if name not in kept:
             raise UsageError(
@@ -172,7 +172,7 @@ def _check_columns(survey: Survey, reading: ReadOptions) -> None:
             raise UsageError(f"the prompt names the column {missing[0]}, which no row has; {there}")
         if not chats:
             raise UsageError(f"prompt.user is required, since the input has no chat and no question column; {there}")
-    if not chats and not options.image_columns(columns) and options.images is None:
+    if not chats and not options.media_columns(columns) and options.images is None:
         if not prompt.columns():
             raise UsageError(f"input.images is required, since no column is called image or images; {there}")
         survey.notices.append(

@@ -9,16 +9,17 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image
 
 from pipeline.evaluation.scores import row_scores
 from pipeline.export import stored_images
 from pipeline.report.overview import Overview
 from pipeline.store.output import Folder, Output
 from stages.core.apply import apply
+from stages.core.errors import RowError
 from stages.core.meter import Meter
-from stages.core.record import Picture
 
-_MOST_IMAGES = 8  # shown of one row
+_MOST_IMAGES, _MOST_CLIPS = 8, 2  # shown of one row
 _PIXELS = 160_000  # for all of them together
 
 
@@ -27,6 +28,7 @@ class Entry:
     row: dict[str, Any]  # of data/ or of errors/
     thumbnails: list[str] = field(default_factory=list)  # data URIs, for the row's first images
     image_problem: str = ""
+    clips: list[list[tuple[float, str]]] = field(default_factory=list)  # some frames' times and data URIs
     references: list[str] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
 
@@ -38,8 +40,16 @@ def entries_of(run: Overview, ids: list[str]) -> dict[str, Entry]:
     decode = stored_images.decoder(run.manifest)
     for row, record in stored_images.with_images(results, run.manifest):
         apply([decode], record, Meter())
-        thumbnails = [_thumbnail(picture, _PIXELS / len(record.images)) for picture in record.images]
-        entries[row["id"]] = Entry(row | {"images": []}, thumbnails, record.failure.message if record.failure else "")
+        thumbnails = [_thumbnail(one.pixels, _PIXELS / len(record.images)) for one in record.images if one.pixels]
+        entries[row["id"]] = shown = Entry(
+            row | {"images": []}, thumbnails, record.failure.message if record.failure else ""
+        )
+        try:
+            for info in (row.get("video_info") or [])[:_MOST_CLIPS]:
+                frames = stored_images.frames_of(info, _MOST_IMAGES, run.manifest)
+                shown.clips.append([(time, _thumbnail(frame, _PIXELS / _MOST_IMAGES)) for time, frame in frames])
+        except RowError as error:
+            shown.image_problem = error.message
     if run.scores:
         scored = row_scores(run.output)
         for row in scored.filter(pc.is_in(scored["id"], wanted)).to_pylist():
@@ -56,10 +66,9 @@ def _rows(output: Output, folder: Folder, ids: pa.Array) -> Iterator[dict[str, A
                 yield from batch.filter(pc.is_in(batch["id"], ids)).to_pylist()
 
 
-def _thumbnail(picture: Picture, pixels: float) -> str:
-    assert picture.pixels is not None
-    scale = min(1, math.sqrt(pixels / (picture.width * picture.height)), 1200 / max(picture.width, picture.height))
-    small = picture.pixels.resize((math.ceil(picture.width * scale), math.ceil(picture.height * scale)), reducing_gap=2)
+def _thumbnail(image: Image.Image, pixels: float) -> str:
+    scale = min(1, math.sqrt(pixels / (image.width * image.height)), 1200 / max(image.size))
+    small = image.resize((math.ceil(image.width * scale), math.ceil(image.height * scale)), reducing_gap=2)
     small.info = {}
     small.save(stream := io.BytesIO(), "JPEG", quality=75)
     return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()

@@ -22,7 +22,8 @@ class Columns:
         self._metadata = is_metadata(file.name)
         chats = [options.messages] if options.messages else ["messages", "conversations"]
         self._texts = {options.id_column or "id", *chats, *reading.named_columns}
-        self._wanted = frozenset({*self._texts, *(options.image_columns([]) or ["images", "image"])})
+        clips = options.video_columns(["videos", "video"])
+        self._wanted = frozenset({*self._texts, *(options.image_columns([]) or ["images", "image"]), *clips})
 
     def __call__(self, row: Row) -> None:
         if not _within(row.columns, self._options.max_nesting):

@@ -13,7 +13,7 @@ _SETTINGS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")},
 }
 _NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "stream"}
-_DEFAULTS: dict[str, Any] = {"n": 1, "response_format": {"type": "text"}, "tool_choice": "none"}
+_DEFAULTS: dict[str, Any] = {"n": 1, "tool_choice": "none"}
 
 
 def is_request(columns: dict[str, Any]) -> bool:
@@ -30,10 +30,11 @@ def unpack_request(row: Row, defaults: GenerationOptions) -> None:
     given = {name: value for name, value in body.items() if value is not None}
     try:
         own = {_SETTINGS[name]: value for name, value in given.items() if name in _SETTINGS}
+        own |= _structure(given.pop("response_format", None), row)
         row.generation = GenerationOptions.model_validate(defaults.model_dump() | own)
     except ValidationError as error:
         problem = error.errors()[0]
-        row.error = RowError("bad_request", f"{row.place}: {problem['loc'][0]}: {problem['msg']}")
+        row.error = RowError("bad_request", ": ".join([row.place, *map(str, problem["loc"][:1]), problem["msg"]]))
     unused = [
         name
         for name, value in given.items()
@@ -43,6 +44,19 @@ def unpack_request(row: Row, defaults: GenerationOptions) -> None:
     row.notices = tuple(f"Some requests set {name:.60}, which panscan cannot honour." for name in unused)
     if "model" in given:
         row.notices += (f"The requests' model, {given['model']!s:.100}, gives way to model.name.",)
+
+
+def _structure(asked: Any, row: Row) -> dict[str, Any]:
+    """A line's `response_format` takes the place of the config's structure."""
+    match asked:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}, "choices": ()}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json_schema": schema, "choices": ()}
+    row.error = RowError("bad_request", f"{row.place}: response_format must be text, json_object or a json_schema")
+    return {}
 
 
 def _asks_for_detail(value: Any, depth: int = 5) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stages.chat.image_references import VIDEO_ENDINGS
+
 
 @dataclass(frozen=True)
 class SourceFormat:
@@ -24,6 +26,7 @@ _IMAGES = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 p
 
 FORMATS = {
     "images": SourceFormat("pipeline.sources.readers.images:read_image", tuple(_IMAGES.split()), files_per_shard=4096),
+    "videos": SourceFormat("pipeline.sources.readers.images:read_video", VIDEO_ENDINGS, files_per_shard=4096),
     "csv": SourceFormat("pipeline.sources.readers.delimited:read_csv", _or_gzipped("csv"), may_be_metadata=True),
     "tsv": SourceFormat("pipeline.sources.readers.delimited:read_tsv", _or_gzipped("tsv"), may_be_metadata=True),
     "jsonl": SourceFormat(

@@ -25,7 +25,7 @@ def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
     if row.is_file:  # its one column is where the file lies, which a copy changes
         text, files = _hash(b""), [row.file.address]
     else:
-        chat, images = options.chat_column(row.columns), options.image_columns(row.columns)
+        chat, images = options.chat_column(row.columns), options.media_columns(row.columns)
         root = resolve(options.image_root) if options.image_root else row.file.folder
         values = sorted([item for item in row.columns.items() if item[1] is not None])
         remote_root = root if "://" in root else None
@@ -42,7 +42,7 @@ def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
 def stored_form(record: Record) -> str:
     if not (known := record.fingerprint):
         return NO_FINGERPRINT
-    hashes = {picture.address: picture.sha256 for picture in record.images}
+    hashes = {picture.address: picture.sha256 for picture in record.media}
     return (known.quick + _exact(known, [hashes.get(address, "") for address in known.files])).hex()
 
 

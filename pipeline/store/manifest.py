@@ -15,7 +15,7 @@ from pipeline.store.output import RUN_ID, Output
 from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 _LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow", "vllm")
 Status = Literal["running", "finished", "interrupted", "failed"]
@@ -38,9 +38,11 @@ class Manifest(BaseModel):
     notices: list[str] = Field(default_factory=list)
 
     @classmethod
-    def start(cls, run_id: str, settings: dict[str, Any], checkpoint: Checkpoint) -> "Manifest":
+    def start(
+        cls, run_id: str, settings: dict[str, Any], checkpoint: Checkpoint, version: int = FORMAT_VERSION
+    ) -> "Manifest":
         return cls(
-            format_version=FORMAT_VERSION,
+            format_version=version,
             run_id=run_id,
             config=settings,
             model_commit=checkpoint.commit,

@@ -17,7 +17,8 @@ def check_parts(output: Output) -> None:
         for folder, columns in schema.FOLDERS.items()
         for file in output.listing(folder)
         if file.endswith(".parquet") and not file.startswith(".") and not run_of(name := f"{folder}/{file}")
-        if _columns_of(output, name) not in (columns.names, None) or (file == EMPTY and _has_rows(output, name))
+        if columns_of(output, name) not in (columns.names, schema.DATA_1.names if folder == "data" else None, None)
+        or (file == EMPTY and _has_rows(output, name))
     ]
     if foreign:
         raise UsageError(
@@ -54,7 +55,7 @@ def is_ours(output: Output, name: str) -> bool:
     if name == SCORES:
         return are_scores(output.read(name))
     if name == ROW_SCORES:
-        columns = _columns_of(output, name) or []
+        columns = columns_of(output, name) or []
         return columns[:3] == ["id", "failed", "references"] and columns[-1].endswith("_tallies")
     start = (output.read(name) or b"")[:1024]
     titled = b"<title>panscan report</title>" in start or b"<title>panscan comparison</title>" in start
@@ -69,7 +70,7 @@ def are_scores(content: bytes | None) -> bool:
     return isinstance(fields, dict) and fields.keys() >= {"format_version", "metrics", "counts", "evaluation"}
 
 
-def _columns_of(output: Output, name: str) -> list[str] | None:
+def columns_of(output: Output, name: str) -> list[str] | None:
     """Empty unless it is a parquet file, and None if it has gone since it was listed."""
     try:
         with output.parquet(name) as file:

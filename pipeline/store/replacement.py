@@ -13,6 +13,7 @@ from pipeline.store.journal import Replacement
 from pipeline.store.manifest import MANIFEST, record_of
 from pipeline.store.output import LAST_SCORING, Output, run_of
 from pipeline.store.ownership import remove_derived
+from pipeline.store.versions import stored_format
 from stages.core.errors import first_line
 from stages.io.address import redact
 
@@ -92,7 +93,7 @@ class Replacer:
             target = f"replaced/{part.removeprefix('data/').removesuffix('.parquet')}-{rows}.parquet"
             rewriting.write_batches(output, target, map(partial(select, True), output.batches(part)))
             if leaving == rows:
-                output.remove_parts("data", [part], schema.DATA)
+                output.remove_parts("data", [part], stored_format(output).columns)
             else:
                 rewriting.write_batches(output, part, map(partial(select, False), output.batches(part)))
             self.moved += leaving

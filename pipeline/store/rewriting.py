@@ -1,20 +1,25 @@
 """Rewrites stored parts with no result lost: to drop errors, to rename ids, and to clean up after a kill."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 import pyarrow as pa
 
 from pipeline.store import schema
 from pipeline.store.id_index import Keys, Mask, keys_of
 from pipeline.store.output import EMPTY, Output
-from pipeline.store.ownership import check_changeable, remove_derived
+from pipeline.store.ownership import check_changeable, columns_of, remove_derived
 from pipeline.store.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
+from pipeline.store.versions import stored_format
 
 
 def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) -> None:
     """Replaces the part atomically, so it may be rewritten from its own rows."""
+    tables = _regrouped(batches)
+    first = list(islice(tables, 1))
+    results = schema.DATA_1 if first and first[0].column_names == schema.DATA_1.names else schema.DATA
     with output.writing(part) as file:
-        write_tables(file, _regrouped(batches), schema.ERRORS if part.startswith("errors/") else schema.DATA)
+        write_tables(file, chain(first, tables), schema.ERRORS if part.startswith("errors/") else results)
 
 
 def keep_errors(output: Output, keep: Callable[[Keys], Mask]) -> None:
@@ -52,8 +57,13 @@ def tidy(output: Output) -> None:
     for folder, columns in schema.FOLDERS.items():
         if output.parts(folder):
             output.remove(f"{folder}/{EMPTY}")
-        elif not output.exists(f"{folder}/{EMPTY}"):
-            output.remove_parts(folder, [], columns)
+        else:
+            columns = stored_format(output).columns if folder == "data" else columns
+            if (
+                not output.exists(placeholder := f"{folder}/{EMPTY}")
+                or columns_of(output, placeholder) != columns.names
+            ):
+                output.remove_parts(folder, [], columns)
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

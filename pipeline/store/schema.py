@@ -6,14 +6,14 @@ import pyarrow as pa
 
 from pipeline.store.fingerprint import stored_form
 from pipeline.store.output import Folder, OutputOptions
-from stages.core.conversation import Text
+from stages.core.conversation import Message, Text
 from stages.core.record import Picture, Record
 from stages.io.address import redact_address
 from stages.media.pages import with_page
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
 _INFO = {"sha256": pa.string(), "width": pa.int32(), "height": pa.int32(), "crops": pa.list_(pa.list_(pa.int32()))}
-DATA = pa.schema(
+DATA_1 = pa.schema(
     {
         "id": pa.string(),
         "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)})),
@@ -33,6 +33,13 @@ DATA = pa.schema(
         "fingerprint": pa.string(),
     }
 )
+_CLIP = {"path": pa.string(), "sha256": pa.string(), "width": pa.int32(), "height": pa.int32()}
+_ADDED_IN_2 = {
+    "reasoning": pa.string(),
+    "responses": pa.list_(pa.string()),
+    "video_info": pa.list_(pa.struct(_CLIP | {"duration": pa.float64(), "times": pa.list_(pa.float64())})),
+}
+DATA = pa.schema([*DATA_1, *_ADDED_IN_2.items()])
 ERRORS = pa.schema(
     {
         "id": pa.string(),
@@ -44,6 +51,7 @@ ERRORS = pa.schema(
         "fingerprint": pa.string(),
     }
 )
+_OF_A_CLIP = ("sha256", "width", "height", "duration", "times")
 FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
 COLUMNS: dict[Folder, pa.Schema] = FOLDERS | {"replaced": DATA}
 
@@ -58,10 +66,8 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             {
                 "role": message.role,
                 "content": [
-                    {"type": "text", "text": part.text}
-                    if isinstance(part, Text)
-                    else {"type": "image", "image": next(references)}
-                    for part in message.parts
+                    {"type": kind, "text": text, "image": next(references) if kind == "image" else None}
+                    for kind, text in stored_parts(message)
                 ],
             }
             for message in record.messages
@@ -83,7 +89,17 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
         "option_logprobs": reply.option_logprobs,
         "input": record.input,
         "fingerprint": stored_form(record),
+        "reasoning": reply.reasoning and _storable(reply.reasoning),
+        "video_info": [
+            {"path": address_of(clip)} | {name: getattr(clip, name) for name in _OF_A_CLIP} for clip in record.videos
+        ],
     }
+
+
+def stored_parts(message: Message) -> list[tuple[str, str | None]]:
+    """Each one's type, and its text."""
+    parts = [("text", part.text) if isinstance(part, Text) else (part.kind, None) for part in message.parts]
+    return [("reasoning", message.reasoning), *parts] if message.reasoning else list(parts)
 
 
 def error_row(record: Record) -> dict[str, Any]:

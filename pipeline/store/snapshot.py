@@ -132,7 +132,7 @@ class Snapshot(Output):
             return
         for batch in super().batches(part, columns and list(dict.fromkeys([*columns, "id"])), rows):
             kept = batch.filter(~self._superseded.find(keys_of(batch["id"].to_pylist()))[0])
-            yield kept.select(columns or schema.DATA.names)
+            yield kept if not columns or "id" in columns else kept.drop_columns("id")
 
     def _check(self, name: str) -> None:
         if not _same(self._files[name], self.info(name)):

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from stages.chat.image_placement import Break, ImageSlot, UnplacedChat
-from stages.chat.image_references import pictures_in
+from stages.chat.image_references import as_clip, pictures_in
 from stages.chat.layouts import parse_chat
 from stages.chat.prompt import Prompt, PromptOptions
 from stages.core.conversation import Span
@@ -27,6 +27,7 @@ class ColumnOptions(Options):
     id: str | None = None
     messages: str | None = None
     images: str | list[str] | None = None
+    videos: str | list[str] | None = None
     image_root: str | None = None
     reference_turn: str | None = Field(None, min_length=1)
     max_images: int = Field(1024, ge=0)
@@ -49,6 +50,14 @@ class ColumnOptions(Options):
         numbered = {name: int(match[1]) for name in names if (match := _NUMBERED_COLUMN.fullmatch(name))}
         return sorted(numbered, key=numbered.__getitem__)
 
+    def video_columns(self, names: Collection[str]) -> list[str]:
+        if self.videos is not None:
+            return [self.videos] if isinstance(self.videos, str) else self.videos
+        return [name for name in ("videos", "video") if name in names and name not in (self.id, self.images)]
+
+    def media_columns(self, names: Collection[str]) -> list[str]:
+        return self.image_columns(names) + self.video_columns(names)
+
 
 class Compose:
     name = "render"
@@ -58,44 +67,48 @@ class Compose:
         self._prompt = Prompt(prompt)
         self._raw = prompt.raw is not None
         # Such a prompt says nothing of a row, so without an image the model would have nothing to answer about.
-        self._needs_image = columns.images != [] and prompt.columns() <= set(columns.image_columns(prompt.columns()))
+        self._needs_image = columns.images != [] and prompt.columns() <= set(columns.media_columns(prompt.columns()))
 
     def __call__(self, record: Record, columns: dict[str, Any], root: str) -> None:
         chat_column = self._columns.chat_column(columns)
-        image_columns = self._columns.image_columns(columns)
-        used = {chat_column, self._columns.id_column, *image_columns}
+        image_columns, video_columns = self._columns.image_columns(columns), self._columns.video_columns(columns)
+        used = {chat_column, self._columns.id_column, *image_columns, *video_columns}
         others = {name: value for name, value in columns.items() if name not in used}
         record.input = _as_json(others)
 
         images = {name: pictures_in(columns.get(name), root) for name in image_columns}
+        images |= {name: list(map(as_clip, pictures_in(columns.get(name), root))) for name in video_columns}
         self._check_count(sum(map(len, images.values())))
         for_marker: list[Picture] = []
         if chat_column:
             draft = parse_chat(columns[chat_column], root)
             if name := self._columns.reference_turn:
                 record.input = _as_json(others | _take_reference(draft, name, others))
-            unplaced = _unplaced(draft, images)
+            unplaced = _unplaced(draft, images, from_config=False)
             draft.open_markers(len(unplaced) - draft.gaps, trusted_only=False)
         elif self._needs_image and not any(images.values()):
             raise RowError("no_image", "the row has no image, and the prompt takes nothing else from it")
         else:
             record.raw = self._raw
             draft = self._prompt.draft(columns, images)
-            unplaced = _unplaced(draft, images)
+            unplaced = _unplaced(draft, images, from_config=True)
             draft.open_markers(len(unplaced), trusted_only=True)
             if self._raw and not draft.gaps:  # the model's own marker places them, once it is known
                 unplaced, for_marker = [], unplaced
             elif not draft.gaps and not draft.markers(trusted_only=True):
                 user = next(turn for turn in draft.turns if turn.role == "user")
                 user.items[:0] = [ImageSlot()] * len(unplaced)
-        record.messages, record.images = draft.fill(unplaced)
+        record.messages, media = draft.fill(unplaced)
+        record.images, record.videos = ([one for one in media if one.is_video == kind] for kind in (False, True))
+        if record.raw and record.videos:
+            raise RowError("unsupported_part", "prompt.raw has no place for a clip; use prompt.user")
         if for_marker and record.images:
             raise RowError("image_count", "prompt.raw must place all of a row's images by column, or all by marker")
         record.images += for_marker
         self._check_count(len(record.images))
         if not all(message.parts for message in record.messages):
             raise RowError("empty_prompt", "the prompt is empty for this row, and the row has no image")
-        if _SURROGATE.search("".join([record.input, *(message.text for message in record.messages)])):
+        if _SURROGATE.search("".join([record.input, *(turn.text + turn.reasoning for turn in record.messages)])):
             raise RowError("bad_text", "the row's text is not valid Unicode; save the file as UTF-8")
 
     def _check_count(self, images: int) -> None:
@@ -115,8 +128,8 @@ def _take_reference(draft: UnplacedChat, name: str, others: dict[str, Any]) -> d
     return {name: "".join(texts)}
 
 
-def _unplaced(draft: UnplacedChat, images: dict[str, list[Picture]]) -> list[Picture]:
-    """Places the images of numbered columns by their markers, and returns all that still have no place."""
+def _unplaced(draft: UnplacedChat, images: dict[str, list[Picture]], from_config: bool) -> list[Picture]:
+    """Places the clips, and the images of numbered columns. Returns the images that still have no place."""
     numbered = {
         int(match[1]): cell[0]
         for name, cell in images.items()
@@ -124,7 +137,10 @@ def _unplaced(draft: UnplacedChat, images: dict[str, list[Picture]]) -> list[Pic
     }
     draft.place_numbered(numbered)
     placed = {id(item) for turn in draft.turns for item in turn.items}
-    return [picture for cell in images.values() for picture in cell if id(picture) not in placed]
+    rest = [picture for cell in images.values() for picture in cell if id(picture) not in placed]
+    stills = [picture for picture in rest if not picture.is_video]
+    draft.place_clips([one for one in rest if one.is_video], from_config=from_config, has_images=bool(stills))
+    return stills
 
 
 def _as_json(columns: dict[str, Any]) -> str:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from stages.core.conversation import ImagePart, Message, Part, Span, Text
+from stages.core.conversation import ImagePart, Message, Part, Span, Text, VideoPart
 from stages.core.errors import RowError
 from stages.core.record import Picture
 
 # LLaVA's data joins a marker to its text with a line break. That belongs to the marker: each template adds its own.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
+_VIDEO_MARKER = re.compile(r"\n<video>\Z|<video>\n?")
+_BARE_VIDEO_MARKER = re.compile("<video>")
 _BARE_MARKER = re.compile("<image>")
 _NUMBERED_MARKER = re.compile(r"<image[ _](\d{1,4})>")
 
@@ -21,11 +23,16 @@ class ImageSlot:
 
 
 @dataclass(frozen=True)
+class VideoSlot:
+    """A video part that waits for its clip."""
+
+
+@dataclass(frozen=True)
 class Break:
     """Keeps two text parts apart."""
 
 
-Item = Span | Picture | ImageSlot | Break
+Item = Span | Picture | ImageSlot | VideoSlot | Break
 
 
 @dataclass
@@ -33,6 +40,7 @@ class Turn:
     role: str
     items: list[Item]
     may_hold_markers: bool = True
+    reasoning: str = ""
 
 
 @dataclass
@@ -43,6 +51,22 @@ class UnplacedChat:
         """Puts images where `<image 1>` and its like stand."""
         for turn in self.turns if pictures else []:
             turn.items = list(_cut(turn.items, _NUMBERED_MARKER, lambda marker: pictures.get(int(marker[1])), False))
+
+    def place_clips(self, clips: list[Picture], *, from_config: bool, has_images: bool) -> None:
+        """At bare video parts, or `<video>` markers. With no images, `<image>` marks a clip too, as in LLaVA's data."""
+        markers = [_BARE_VIDEO_MARKER, _BARE_MARKER] if from_config else [_VIDEO_MARKER, _MARKER]
+        for marker in markers[: 1 if has_images else 2] if clips else []:
+            if not self._count(VideoSlot):
+                for turn in (turn for turn in self.turns if turn.may_hold_markers):
+                    turn.items = list(_cut(turn.items, marker, lambda _: VideoSlot(), from_config))
+        if from_config and not self._count(VideoSlot):
+            next(turn for turn in self.turns if turn.role == "user").items[:0] = [VideoSlot()] * len(clips)
+        if (places := self._count(VideoSlot)) != len(clips):
+            message = f"the chat has {places} video part(s) or <video> marker(s), but the row has {len(clips)} clip(s)"
+            raise RowError("video_count", message)
+        waiting = iter(clips)
+        for turn in self.turns if clips else []:
+            turn.items = [next(waiting) if isinstance(item, VideoSlot) else item for item in turn.items]
 
     def open_markers(self, count: int, *, trusted_only: bool) -> None:
         """Turns `<image>` markers into gaps, provided that there are exactly `count` of them."""
@@ -62,10 +86,13 @@ class UnplacedChat:
 
     @property
     def gaps(self) -> int:
-        return sum(isinstance(item, ImageSlot) for turn in self.turns for item in turn.items)
+        return self._count(ImageSlot)
+
+    def _count(self, kind: type) -> int:
+        return sum(isinstance(item, kind) for turn in self.turns for item in turn.items)
 
     def fill(self, pictures: list[Picture]) -> tuple[list[Message], list[Picture]]:
-        """The finished chat, and its images in order."""
+        """The finished chat, and its images and clips in order."""
         if self.gaps != len(pictures):
             markers = self.markers(trusted_only=False)
             places = f"{self.gaps} image part(s) to fill" + (f" and {markers} <image> marker(s)" if markers else "")
@@ -80,9 +107,9 @@ class UnplacedChat:
                     continue
                 for item in items:
                     if not isinstance(item, Break):
-                        parts.append(ImagePart())
                         placed.append(replace(item if isinstance(item, Picture) else next(waiting)))
-            messages.append(Message(turn.role, tuple(parts)))
+                        parts.append(VideoPart() if placed[-1].is_video else ImagePart())
+            messages.append(Message(turn.role, tuple(parts), turn.reasoning))
         return messages, placed
 
 

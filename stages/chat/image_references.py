@@ -3,17 +3,19 @@
 import base64
 import binascii
 import re
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from stages.chat.cells import structured
 from stages.core.errors import RowError
 from stages.core.record import Picture
-from stages.io.address import resolve
+from stages.io.address import resolve, without_query
 
 # The first bytes of a JPEG, PNG, GIF, WebP, TIFF, BMP, PDF, and AVIF or HEIC, in base64. A file's name has a dot.
 _BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|Qk|JVBERi|AAAA.GZ0eX)[^.]{40,}")
 _LONGEST_ADDRESS = 2**16
+VIDEO_ENDINGS = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "mts", "flv", "ogv", "wmv", "3gp")
 
 
 def pictures_in(cell: Any, root: str) -> list[Picture]:
@@ -56,9 +58,17 @@ def picture_in(value: Any, root: str) -> Picture | None:
     if len(value) > _LONGEST_ADDRESS or "\0" in value:
         raise RowError("bad_image_cell", "the cell is neither an address nor an image in base64")
     try:
-        return Picture(address=resolve(value, root)) if value else None
+        return Picture(resolve(value, root), is_video=_names_a_clip(value)) if value else None
     except ValueError:
         raise RowError("bad_url", "the image's address is not valid") from None
+
+
+def as_clip(picture: Picture) -> Picture:
+    return replace(picture, is_video=True)
+
+
+def _names_a_clip(address: str) -> bool:
+    return without_query(address).rpartition(".")[2].lower() in VIDEO_ENDINGS
 
 
 def from_base64(text: str) -> Picture:

@@ -7,6 +7,8 @@ from stages.core.errors import RowError, UsageError
 from stages.core.meter import Meter
 from stages.core.record import Record
 
+_PRINTED_LIST = "[{'type': '"
+
 
 class Template(Protocol):
     marker: str  # what stands for one image in a prompt
@@ -54,6 +56,8 @@ class Render:
     def _note_dropped_text(self, record: Record) -> None:
         """Not an error, since a template may do it on purpose, as with the reasoning in earlier turns."""
         prompt = self._template.plain(record.prompt)
+        if _PRINTED_LIST in prompt and not any(_PRINTED_LIST in message.text for message in record.messages):
+            self._meter.notice("The chat template printed a turn's parts as a Python list, and not as their text.")
         for message in record.messages:
             if any(isinstance(part, Text) and part.text.strip() not in prompt for part in message.parts):
                 self._meter.notice(f"The chat template dropped or changed text of a {message.role} turn.")
@@ -61,7 +65,7 @@ class Render:
 
 def split_at(marker: str, part: Part) -> list[Part]:
     """The part, with each marker that the config wrote made into an image part."""
-    if isinstance(part, ImagePart):
+    if not isinstance(part, Text):
         return [part]
     runs: list[list[Span]] = [[]]
     for span in part.spans:
@@ -69,4 +73,4 @@ def split_at(marker: str, part: Part) -> list[Part]:
         runs[-1].append(Span(first, span.trusted))
         runs += [[Span(text, True)] for text in rest]
     pieces: list[Part] = [piece for run in runs for piece in (ImagePart(), Text(tuple(run)))]
-    return [piece for piece in pieces[1:] if isinstance(piece, ImagePart) or piece.text]
+    return [piece for piece in pieces[1:] if not isinstance(piece, Text) or piece.text]

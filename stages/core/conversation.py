@@ -26,14 +26,24 @@ class Text:
 class ImagePart:
     """The place of an image. The n-th one in a chat stands for the record's n-th image."""
 
+    kind = "image"
 
-Part = Text | ImagePart
+
+@dataclass(frozen=True)
+class VideoPart:
+    """Likewise, of a clip."""
+
+    kind = "video"
+
+
+Part = Text | ImagePart | VideoPart
 
 
 @dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[Part, ...]
+    reasoning: str = ""  # of an earlier reply
 
     @property
     def text(self) -> str:

@@ -19,6 +19,7 @@ class SecondTry(Options):
 
 class GenerationOptions(Options):
     max_new_tokens: int = Field(256, ge=1)
+    max_thinking_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(0, ge=0)
     top_k: int = Field(0, ge=0)  # 0: off
     top_p: float = Field(1, gt=0, le=1)

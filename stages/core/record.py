@@ -20,6 +20,8 @@ FinishReason = Literal["stop", "length", "repetition"]
 
 @dataclass
 class Picture:
+    """An image, or a clip."""
+
     address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
     data: bytes | None = None  # encoded
     page: int | None = None  # from 1, in a PDF or TIFF
@@ -29,6 +31,9 @@ class Picture:
     crops: list[Box] = field(default_factory=list)
     pixels: Image.Image | None = None  # never leaves the process that decoded it
     from_document: bool = False  # `data` is not an image of these pixels alone
+    is_video: bool = False
+    duration: float = 0  # in seconds, as is the next
+    times: list[float] = field(default_factory=list)  # of a clip's frames that are shown, or of this frame
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -44,6 +49,8 @@ class Reply:
     mean_logprob: float | None = None
     tries: int = 1
     option_logprobs: list[float] | None = None
+    reasoning: str | None = None
+    at_stop_string: bool = False  # one of `generation.stop` ended it
     usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
 
     @property
@@ -79,6 +86,8 @@ class Record:
     messages: list[Message] = field(default_factory=list)
     raw: bool = False  # the one message is a whole prompt, for no chat template
     images: list[Picture] = field(default_factory=list)
+    videos: list[Picture] = field(default_factory=list)
+    as_given: tuple[list[Message], list[Picture]] | None = None  # while frames stand in for its clips
     generation: GenerationOptions | None = None  # in place of the config's
     prompt: str = ""
     reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
@@ -87,9 +96,13 @@ class Record:
     reply: Reply | None = None
     failure: Failure | None = None
 
+    @property
+    def media(self) -> list[Picture]:
+        return self.images + self.videos
+
     def fail(self, stage: str, error: RowError) -> None:
         self.failure = Failure(stage, error.kind, error.message, error.retryable)
-        self.images, self.request = [], None
+        self.images, self.videos, self.as_given, self.request = [], [], None, None
 
 
 class Stage(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.core.generation import GenerationOptions
+from stages.core.thinking import Thinking
 
 Array = NDArray[Any]
 
@@ -60,6 +61,7 @@ class Request:
     payload: Any = None  # for vLLM or a server, in its own form
     image_token_id: int | None = None
     image_key: bytes = b""  # a hash of all its images
+    thinking: Thinking | None = None
     text_layer: list[int] = field(default_factory=list)  # of its PDF pages: only to guess at the reply
 
     @property

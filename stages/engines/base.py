@@ -10,6 +10,7 @@ from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Record, Reply
 from stages.core.request import Request
+from stages.engines.reasoning import think_and_answer
 
 
 class EngineDiedError(Exception):
@@ -27,11 +28,18 @@ class BaseEngine:
         assert request is not None
         if request.options.constrained and request.reply_start:
             raise RowError("bad_chat", "the chat ends with the start of a reply, so the reply cannot be structured")
-        reply = await self.generate(request)
+        reply = await self._answer(request)
         if request.options.second_try and reply.finish_reason != "stop":
-            second = await self.generate(replace(request, options=request.options.for_second_try()))
+            second = await self._answer(replace(request, options=request.options.for_second_try()))
             reply = replace(second if second.finish_reason == "stop" else reply, tries=2)
+        if reply.reasoning and not reply.text and reply.finish_reason == "stop":
+            raise RowError("no_reply", f"the model ended with reasoning and no answer: …{reply.reasoning[-300:]}")
         record.reply, record.request = reply, None
+
+    async def _answer(self, request: Request) -> Reply:
+        if request.thinking:
+            return await think_and_answer(self.generate, request, request.thinking)
+        return await self.generate(request)
 
     async def generate(self, request: Request) -> Reply:
         raise NotImplementedError

@@ -15,6 +15,7 @@ from stages.engines.checkpoint import Checkpoint
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.engines.table import ENGINES
 from stages.media.pan_and_scan import PanAndScanOptions
+from stages.media.video import VideoOptions
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class EngineSettings:
     pan_and_scan: PanAndScanOptions
     generation: GenerationOptions
     resources: EngineOptions
+    video: VideoOptions
+    max_pixels: int  # of a clip's frames together
 
 
 class Placement(NamedTuple):
@@ -39,6 +42,7 @@ class CpuHalf(NamedTuple):
     render: list[Stage]  # run before pan and scan
     preprocess: list[Stage]  # run after it, and leave `record.request`
     spell: Callable[[list[int]], str] | None = None  # token ids as text, if the engine makes any
+    takes_video: bool = False  # or it is given a clip's frames as images
 
 
 class Builder(Protocol):

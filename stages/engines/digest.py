@@ -21,9 +21,10 @@ _SAMPLES = 64  # spread evenly over a file
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
-def digests_of(folder: str) -> dict[str, str]:
+def digests_of(folder: str, with_code: bool = False) -> dict[str, str]:
     """By file name."""
-    files = {path: pattern in _WEIGHTS for pattern in (*_SETTINGS, *_WEIGHTS) for path in Path(folder).glob(pattern)}
+    patterns = (*_SETTINGS, *_WEIGHTS, *["*.py"] * with_code)
+    files = {path: pattern in _WEIGHTS for pattern in patterns for path in Path(folder).glob(pattern)}
     return {
         str(path.relative_to(folder)): _digest(path, weights)
         for path, weights in sorted(files.items())

@@ -12,6 +12,8 @@ from stages.engines.table import ENGINES
 class ModelOptions(Options):
     name: str = Field(min_length=1)
     revision: str | None = None
+    adapter: str | None = Field(None, min_length=1)
+    trust_remote_code: bool = False
     engine: Literal[*ENGINES] = next(iter(ENGINES))  # type: ignore[valid-type]
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["int8", "fp8"] | None = None

@@ -41,7 +41,8 @@ class Stopping:
         text = self._text(request, tokens[:-1] if tokens[-1] in self.stop_tokens else tokens, 0)
         end = min((text.index(stop) for stop in request.options.stop if stop in text), default=len(text))
         mean = logprob / len(tokens) if request.options.logprobs else None
-        return Reply((request.reply_start + text[:end]).strip(), reason, request.token_ids, tokens, mean)
+        whole = (request.reply_start + text[:end]).strip()
+        return Reply(whole, reason, request.token_ids, tokens, mean, at_stop_string=end < len(text))
 
     def _text(self, request: Request, tokens: list[int], start: int) -> str:
         if start:

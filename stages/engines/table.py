@@ -20,12 +20,14 @@ class EngineEntry:
 
 _WITH_PROCESSOR = (
     "model.revision",
+    "model.trust_remote_code",
     "model.dtype",
     "model.processor",
     "model.chat_template_kwargs",
     "prompt.raw",
     "prompt.assistant",
     "prompt.allow_control_tokens",
+    "generation.max_thinking_tokens",
     "generation.top_k",
     "generation.repetition_penalty",
     "generation.stop_on_repetition",
@@ -43,6 +45,7 @@ ENGINES = {
         "stages.engines.transformers.build",
         keys=(
             *_WITH_PROCESSOR,
+            "model.adapter",
             "model.quantization",
             "generation.rank",
             "resources.prefix_cache_gb",

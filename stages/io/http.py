@@ -41,8 +41,12 @@ class StatusError(RowError):
     @classmethod
     def of(cls, response: aiohttp.ClientResponse, reason: str | None, retryable: bool) -> "StatusError":
         error = cls(f"http_{response.status}", f"HTTP {response.status} {reason}", retryable)
-        error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+        error.retry_after = retry_after(response)
         return error
+
+
+def retry_after(response: aiohttp.ClientResponse) -> float:
+    return _seconds_until(response.headers.get("Retry-After", ""))
 
 
 def too_many_bytes(limit: int) -> RowError:

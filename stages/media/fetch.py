@@ -3,7 +3,11 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from pydantic import Field
 
@@ -41,7 +45,7 @@ class Fetch:
     async def __call__(self, record: Record) -> None:
         # Waiting for all makes the error the first image's, whichever failed soonest.
         with self._meter.time(self.name):
-            outcomes = await asyncio.gather(*map(self._fill, record.images), return_exceptions=True)
+            outcomes = await asyncio.gather(*map(self._fill, record.media), return_exceptions=True)
         for outcome in outcomes:
             if outcome is not None:
                 raise outcome
@@ -54,6 +58,8 @@ class Fetch:
             if len(picture.data) > self._options.max_bytes:
                 raise too_many_bytes(self._options.max_bytes)
             picture.sha256 = hashlib.sha256(picture.data).hexdigest()
+        elif picture.is_video and picture.address and not is_web(picture.address):
+            picture.sha256 = await self._digest(picture.address)  # the decoder seeks in it where it lies
         elif address := picture.address:
             known = self._recent.get(address)
             if known or address in self._in_flight:
@@ -68,14 +74,22 @@ class Fetch:
             read, options = self._web.get if is_web(address) else self._read, self._options
             data = await with_retries(lambda: read(address), options.retries, options.backoff, options.max_retry_wait)
         except RowError as error:
-            message = f"{redact_address(address)[:500]}: {redact(error.message)}"
-            raise RowError(error.kind, message, error.retryable) from None
+            raise _about(address, error) from None
         finally:
             del self._in_flight[address]
         self._meter.count("fetches")
         result = data, hashlib.sha256(data).hexdigest()
         self._recent.put(address, result)
         return result
+
+    async def _digest(self, address: str) -> str:
+        loop, options = asyncio.get_running_loop(), self._options
+        try:
+            self._check_scheme(scheme_of(address))
+            attempt = partial(loop.run_in_executor, self._threads, _digest_of, address)
+            return await with_retries(attempt, options.retries, options.backoff, options.max_retry_wait)
+        except RowError as error:
+            raise _about(address, error) from None
 
     def _check_scheme(self, scheme: str) -> None:
         if scheme not in self._options.schemes:
@@ -91,16 +105,30 @@ class Fetch:
             raise RowError("timeout", f"not read within {self._options.timeout:g} s (fetch.timeout)", True) from None
 
 
+def _about(address: str, error: RowError) -> RowError:
+    return RowError(error.kind, f"{redact_address(address)[:500]}: {redact(error.message)}", error.retryable)
+
+
 def read_file(address: str, max_bytes: int) -> bytes:
     """A local or fsspec file, whole."""
+    with _located(address) as (store, path):
+        if store.size(path) > max_bytes:
+            raise too_many_bytes(max_bytes)
+        return store.cat_file(path)
+
+
+def _digest_of(address: str) -> str:
+    with _located(address) as (store, path), store.open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@contextmanager
+def _located(address: str) -> Iterator[tuple[Any, str]]:
     local = scheme_of(address) == "file"
     try:
         if local and os.path.exists(address) and not os.path.isfile(address):
             raise IsADirectoryError
-        store, path = locate(address)
-        if store.size(path) > max_bytes:
-            raise too_many_bytes(max_bytes)
-        return store.cat_file(path)
+        yield locate(address)
     except RowError:
         raise
     except (FileNotFoundError, NotADirectoryError):

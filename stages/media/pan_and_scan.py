@@ -25,7 +25,7 @@ class PanAndScan:
 
     def __call__(self, record: Record) -> None:
         if self._options.enabled:
-            for picture in record.images:
+            for picture in (one for one in record.images if not one.times):  # a clip's frames stay whole
                 picture.crops = crop_boxes(picture.width, picture.height, self._options)
 
 

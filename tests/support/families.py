@@ -112,7 +112,7 @@ def gemma3(folder):
     return save(folder, tf.Gemma3ForConditionalGeneration, config, processor, ["<end_of_turn>"])
 
 
-def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE, adds_bos=True):
+def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE, adds_bos=True, **generation):
     """With `newer`, LLaVA-NeXT, whose image inputs do not split into tiles."""
     words = tokenizer(
         ["<pad>", "<s>", "</s>", "<image>"], adds_bos, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
@@ -134,7 +134,7 @@ def llava(folder, extra_tokens=1, side=32, newer=False, template=LLAVA_TEMPLATE,
         num_additional_image_tokens=extra_tokens,
         chat_template=template.strip(),
     )
-    return save(folder, getattr(tf, f"{family}ForConditionalGeneration"), config, processor, ["</s>"])
+    return save(folder, getattr(tf, f"{family}ForConditionalGeneration"), config, processor, ["</s>"], **generation)
 
 
 def qwen_tokenizer():
@@ -206,4 +206,5 @@ BUILDERS = {
     "qwen3-vl": partial(qwen, family="Qwen3VL"),
     "qwen3.5": partial(qwen, family="Qwen3_5"),
     "llava-next": partial(llava, newer=True),
+    "fallback": partial(llava, newer=True, no_repeat_ngram_size=999),  # which only `generate` applies
 }

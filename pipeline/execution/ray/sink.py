@@ -12,6 +12,7 @@ from pipeline.execution.context import Execution
 from pipeline.monitoring.tally import Tally, tally_of
 from pipeline.planning.resources import ResourcePlan
 from pipeline.store.output import Output, OutputOptions
+from pipeline.store.versions import PartFormat
 from stages.core.meter import Status
 
 _STATUS_SECONDS = 0.5
@@ -21,9 +22,10 @@ STARTING = Status("starting the actors")
 class Writer:
     """An actor, since Ray ends idle task workers, and each new one spends two seconds on its imports."""
 
-    def __init__(self, address: str, claim: str | None, options: OutputOptions) -> None:
+    def __init__(self, address: str, claim: str | None, options: OutputOptions, form: PartFormat) -> None:
         self._place = address, claim
         self._options = options
+        self._format = form
         self._statuses: dict[tuple[str, str], Status] = {}  # by stage and actor
 
     def count(self, table: pa.Table) -> Tally:
@@ -32,7 +34,7 @@ class Writer:
 
     def write(self, name: str, *tables: pa.Table) -> float:
         records = [record for table in tables for record in Block.from_arrow(table).records]
-        return write_part(Output(*self._place), self._options, name, records)
+        return write_part(Output(*self._place), self._options, name, records, self._format)
 
     def report(self, actor: tuple[str, str], status: Status) -> None:
         """The first writer also gathers the other actors' statuses, which saves a process."""
@@ -50,7 +52,8 @@ class Sink:
         # They ask for no CPU, because the actors and the readers may hold them all.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
         self._writers = [
-            actor.remote(output.address, output.claim, execution.options.output) for _ in range(plan.readers // 2)
+            actor.remote(output.address, output.claim, execution.options.output, execution.run.plan.format)
+            for _ in range(plan.readers // 2)
         ]
         self.status_board = self._writers[0]
         self.commits = 0  # parts that are written

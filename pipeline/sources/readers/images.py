@@ -1,4 +1,4 @@
-"""Image files, each one row, and documents, with one row for each page."""
+"""Image files and clips, each one row, and documents, with one row for each page."""
 
 from collections.abc import Iterator
 
@@ -25,6 +25,10 @@ def read_image(file: File, reading: ReadOptions) -> Iterator[Row]:
     for page in range(1, pages + 1):
         columns = {"image": {"path": file.address, "page": page}, "page": page, "pages": pages}
         yield Row(file, with_page(file.name, page), columns, is_file=True)
+
+
+def read_video(file: File, _: ReadOptions) -> Iterator[Row]:
+    yield Row(file, file.name, {"video": file.address}, is_file=True)
 
 
 def _count_pages(file: File, pdf: bool) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.sources.formats import IMAGE_ENDINGS
 from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
+from stages.chat.image_references import VIDEO_ENDINGS
 from stages.core.errors import RowError, first_line
 
 _TEXT_ENDINGS = ("txt", "text", "caption", "cls", "json")
@@ -36,6 +37,10 @@ def read_webdataset(file: File, reading: ReadOptions) -> Iterator[Row]:
                 try:
                     if ending.rpartition(".")[2] in IMAGE_ENDINGS:
                         images[ending] = _content(tar, member, reading.max_image_bytes, "fetch.max_bytes")
+                    elif ending.rpartition(".")[2] in VIDEO_ENDINGS:
+                        clip = _content(tar, member, reading.max_image_bytes, "fetch.max_bytes")
+                        is_named = ending in reading.input.video_columns([])
+                        row.columns.setdefault(ending if is_named else "video", []).append(clip)
                     elif ending.rpartition(".")[2] in _TEXT_ENDINGS:
                         text = _content(tar, member, reading.input.max_line_length, "input.max_line_length").decode(
                             "utf-8-sig"

@@ -1,7 +1,6 @@
 """Sends requests to the server: concurrently, at a limited rate, and with retries."""
 
 import asyncio
-import json
 import os
 import time
 from typing import Any
@@ -11,12 +10,17 @@ from yarl import URL
 
 from stages.core.errors import RowError, UsageError, first_line
 from stages.core.meter import Meter
+from stages.engines.openai.refusals import refusal_in
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.io.address import redact, redact_address
-from stages.io.http import StatusError
+from stages.io.http import retry_after
 from stages.io.retry import with_retries
 
 _BACKOFF, _LONGEST_WAIT = 0.5, 120  # seconds
+
+
+class RefusedError(RowError):
+    field = ""  # of the request, if the server names one
 
 
 class Client:
@@ -35,6 +39,8 @@ class Client:
         self._slots = asyncio.Semaphore(max(1, options.concurrency // engines))
         self._interval = 60 * engines / options.requests_per_minute if options.requests_per_minute else 0
         self._next_start = 0.0
+        self._no_credit: UsageError | None = None
+        self.key_works = False  # once it is known to, a 403 is about one row
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, body: dict[str, Any]) -> bytes:
@@ -51,6 +57,8 @@ class Client:
             start = max(self._next_start, now := time.monotonic())
             self._next_start = start + self._interval
             await asyncio.sleep(start - now)
+            if self._no_credit:
+                raise self._no_credit
             try:
                 async with self._open().post(self._url, json=body, allow_redirects=False) as response:
                     content = await response.read()
@@ -60,14 +68,23 @@ class Client:
                 ) from None
             except (aiohttp.ClientError, OSError) as error:
                 raise RowError("connection", self.scrubbed(first_line(error)), retryable=True) from None
-        if (status := response.status) == 200:
+        if not (refusal := refusal_in(response.status, content)):
             return content
-        reason = self.scrubbed(_reason(content) or response.reason or "")
-        if status in (401, 403):
+        status, reason = refusal.status, self.scrubbed(refusal.message or response.reason or "")
+        if status == 402:
+            self._no_credit = UsageError(
+                f"{self.address} has no credit or quota left; finished rows are kept: {reason}"
+            )
+            raise self._no_credit
+        if status == 401 or (status == 403 and not self.key_works):
             raise UsageError(f"{self.address} refuses the key in {self._key_name}: HTTP {status} {reason}")
         if status in (404, 405) or status < 400:
             raise UsageError(f"check model.name and model.base_url: {self.address} answers HTTP {status} {reason}")
-        raise StatusError.of(response, reason, status in (408, 409, 425, 429) or status >= 500)
+        refused = RefusedError(
+            f"http_{status}", f"HTTP {status} {reason}", status in (408, 409, 425, 429) or status >= 500
+        )
+        refused.retry_after, refused.field = retry_after(response), refusal.field
+        raise refused
 
     def scrubbed(self, text: str) -> str:
         """A server's message on one line, without the API key, which it may quote back."""
@@ -82,10 +99,3 @@ class Client:
                 trust_env=True,
             )
         return self._session
-
-
-def _reason(content: bytes) -> str:
-    try:
-        return str(json.loads(content)["error"]["message"])
-    except (ValueError, KeyError, TypeError):
-        return content.decode(errors="replace")

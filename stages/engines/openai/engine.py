@@ -1,30 +1,35 @@
 """The engine's generating half: a request for each row, and a reply from whatever the server answers."""
 
 import asyncio
-import json
+import re
 from statistics import fmean
 from typing import Any
 
-import jsonschema
 from pydantic import BaseModel, Field, ValidationError
 
-from stages.core.errors import RowError, UsageError, first_line
+from stages.core.errors import RowError, UsageError
 from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import FinishReason, Reply
 from stages.core.request import Request
 from stages.engines.base import Activity, BaseEngine, row_seed
-from stages.engines.openai.client import Client
+from stages.engines.openai.client import Client, RefusedError
+from stages.engines.openai.schemas import checked, response_format
 from stages.engines.options import ModelOptions
 
 _ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence")
 _CUT = ("length", "max_tokens", "model_length")
 _TRIAL_TOKENS = 16
+_DISPENSABLE = ("temperature", "top_p", "seed", "stop")  # we apply stop strings ourselves
+_UNSUPPORTED = re.compile(r"unsupported|not support", re.IGNORECASE)
+_SPENT_ON_THINKING = "output limit was reached"
 
 
 class _Message(BaseModel):
     content: str | None = None
     refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class _Token(BaseModel):
@@ -36,7 +41,7 @@ class _Logprobs(BaseModel):
 
 
 class _Choice(BaseModel):
-    message: _Message
+    message: _Message | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
 
@@ -59,6 +64,7 @@ class ServedEngine(BaseEngine):
         self._meter = meter
         self._activity = Activity(meter)
         self._trial: asyncio.Task[None] | None = None
+        self._renamed: dict[str, str | None] = {}  # fields that the server has refused, with those that it wants
 
     async def generate(self, request: Request) -> Reply:
         self._trial = self._trial or asyncio.create_task(self._try_the_settings())
@@ -77,32 +83,61 @@ class ServedEngine(BaseEngine):
         try:
             await self._ask(Request("", [], options, payload=[{"role": "user", "content": "Say hello."}]))
         except RowError as error:
-            if error.kind in ("connection", "bad_answer") or not (error.retryable or error.kind == "no_reply"):
+            harmless = error.retryable or error.kind == "no_reply" or _SPENT_ON_THINKING in error.message
+            if error.kind in ("connection", "bad_answer") or not harmless:
                 raise UsageError(f"model.base_url: a trial request to {self._client.address} failed: {error}") from None
+        self._client.key_works = True
+
+    async def _post(self, request: Request) -> bytes:
+        while True:
+            try:
+                return await self._client.post(body := self._body(request))
+            except RefusedError as error:
+                if not self._adapt(error, body.keys() - self._model.engine_args.keys()):
+                    raise
+
+    def _adapt(self, error: RefusedError, sent: set[str]) -> bool:
+        """Renames or drops a field of ours that the server does not take, if the error is about one."""
+        if error.kind not in ("http_400", "http_422") or not _UNSUPPORTED.search(error.message):
+            return False
+        if "max_tokens" in sent and "max_completion_tokens" in error.message:
+            self._renamed["max_tokens"] = "max_completion_tokens"
+            self._meter.notice("The server wants max_completion_tokens, so generation.max_new_tokens is sent as that.")
+            return True
+        for name in sent.intersection(_DISPENSABLE):
+            if name == error.field or re.search(rf"['`\"]{name}['`\"]", error.message):
+                self._renamed[name] = None
+                outcome = "panscan applies it to the replies" if name == "stop" else "the server's own default holds"
+                self._meter.notice(f"The server refuses generation.{name}, so it is not sent, and {outcome}.")
+                return True
+        return False
 
     async def _ask(self, request: Request) -> Reply:
         options = request.options
         try:
-            answer = _Answer.model_validate_json(content := await self._client.post(self._body(request)))
+            answer = _Answer.model_validate_json(content := await self._post(request))
         except ValidationError:
             start = self._client.scrubbed(content.decode(errors="replace"))
             raise RowError("bad_answer", f"the answer is not a chat completion: {start}", retryable=True) from None
         choice, usage = answer.choices[0], answer.usage or _Usage()
-        reason, text = self._finish_reason(choice), choice.message.content or ""
+        message = choice.message or _Message()
+        reasoning = (message.reasoning or message.reasoning_content or "").strip() or None
+        reason, text = self._finish_reason(choice, message), message.content or ""
         if stops := [text.index(stop) for stop in options.stop if stop in text]:  # the server kept it, or ran past it
             reason, text = "stop", text[: min(stops)]
         text = text.strip()
-        if options.constrained and reason == "stop":
-            text = _checked(text, options)
+        if options.constrained and reason == "stop" and (text or not reasoning):
+            text = checked(text, options)
         tokens = choice.logprobs and choice.logprobs.content
         if options.logprobs and text and not tokens:
             raise RowError("no_logprobs", "the server does not honour generation.logprobs")
         mean = fmean(token.logprob for token in tokens) if options.logprobs and tokens else None
-        return Reply(text, reason, [], [], mean, usage=(usage.prompt_tokens, usage.completion_tokens))
+        return Reply(
+            text, reason, [], [], mean, reasoning=reasoning, usage=(usage.prompt_tokens, usage.completion_tokens)
+        )
 
     def _body(self, request: Request) -> dict[str, Any]:
-        options, schema = request.options, _schema(request.options)
-        structure = {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": schema}}
+        options = request.options
         body = {
             "model": self._model.name,
             "messages": request.payload,
@@ -112,35 +147,19 @@ class ServedEngine(BaseEngine):
             "seed": row_seed(request) if options.temperature else None,
             "stop": list(options.stop) or None,
             "logprobs": options.logprobs or None,
-            "response_format": structure if options.constrained else None,
+            "response_format": response_format(options) if options.constrained else None,
         }
+        body = {sent: value for name, value in body.items() if (sent := self._renamed.get(name, name))}
         return {name: value for name, value in (body | self._model.engine_args).items() if value is not None}
 
-    def _finish_reason(self, choice: _Choice) -> FinishReason:
+    def _finish_reason(self, choice: _Choice, message: _Message) -> FinishReason:
         given = choice.finish_reason and choice.finish_reason.lower()
         if given in _CUT:
             return "length"
-        if choice.message.content is None or given in ("content_filter", "error", "abort"):
-            why = self._client.scrubbed(choice.message.refusal or f"its finish reason is {given}")
+        thought = given in _ENDED and (message.reasoning or message.reasoning_content)
+        if (message.content is None and not thought) or given in ("content_filter", "error", "abort"):
+            why = self._client.scrubbed(message.refusal or f"its finish reason is {given}")
             raise RowError("no_reply", f"the server gave no whole reply: {why}", given in ("error", "abort"))
         if given not in _ENDED:
             self._meter.notice(f"The server's finish reason {given!r:.40} is not known, and is stored as stop.")
         return "stop"
-
-
-def _schema(options: GenerationOptions) -> dict[str, Any] | None:
-    """The API has no list of choices, and wants an object at the top of a schema."""
-    if not options.choices:
-        return options.json_schema
-    properties = {"choice": {"type": "string", "enum": list(options.choices)}}
-    return {"type": "object", "properties": properties, "required": ["choice"], "additionalProperties": False}
-
-
-def _checked(text: str, options: GenerationOptions) -> str:
-    """Some servers accept a schema, and ignore it."""
-    try:
-        jsonschema.validate(value := json.loads(text), _schema(options))
-    except (ValueError, RecursionError, jsonschema.ValidationError) as error:
-        key = "choices" if options.choices else "json_schema"
-        raise RowError("not_structured", f"the server did not enforce generation.{key}: {first_line(error)}") from None
-    return value["choice"] if options.choices else text

@@ -45,6 +45,7 @@ class Messages:
             lines.append(f"{message.role}: " + "".join(part.get("text", "<image>") for part in parts))
             one_text = len(parts) == 1 and "text" in parts[0]  # the form that every server takes in every role
             messages.append({"role": message.role, "content": parts[0]["text"] if one_text else parts})
+            messages[-1] |= {"reasoning_content": message.reasoning} if message.reasoning else {}
         record.prompt = "\n".join(lines)
         record.request = Request(record.id, [], options, payload=messages)
 

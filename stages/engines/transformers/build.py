@@ -1,6 +1,7 @@
 """Builds the engine's two halves."""
 
 from stages.chat.render import Render
+from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Stage
 from stages.engines.build import CpuHalf, EngineSettings, Placement
@@ -10,15 +11,18 @@ from stages.engines.transformers.processing.candidates import Candidates
 from stages.engines.transformers.processing.preprocess import Preprocess
 from stages.engines.transformers.processing.template import ChatTemplate
 from stages.engines.transformers.processing.text_layer import TextLayer
+from stages.engines.transformers.processing.videos import VideoProcessing
 
 
 def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
-    render, preprocess = processor_stages(settings, meter)
+    render, preprocess = processor_stages(settings, meter, with_video=True)
     drafting = [TextLayer(preprocess.tokenizer, preprocess.vocabulary)] if settings.resources.speculation else []
-    return CpuHalf(render, [preprocess, *drafting], preprocess.spell)
+    return CpuHalf(render, [preprocess, *drafting], preprocess.spell, takes_video=bool(preprocess.videos))
 
 
-def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage], Preprocess]:
+def processor_stages(
+    settings: EngineSettings, meter: Meter, with_video: bool = False
+) -> tuple[list[Stage], Preprocess]:
     """The stages that need the checkpoint's processor, and no weights."""
     model, generation = settings.model, settings.generation
     with meter.phase("loading the processor"):
@@ -27,6 +31,11 @@ def processor_stages(settings: EngineSettings, meter: Meter) -> tuple[list[Stage
         template = ChatTemplate(processor, model.chat_template_kwargs, settings.prompt.allow_control_tokens)
         preprocess = Preprocess(processor, config, template.marker, model, generation, meter)
         preprocess.note_cost_of(settings.pan_and_scan)
+    if with_video and template.video_marker:
+        preprocess.videos = VideoProcessing(processor, settings.video, settings.max_pixels)
+    preprocess.thinking = template.thinking
+    if generation.max_thinking_tokens is not None and not template.thinking:
+        raise UsageError("generation.max_thinking_tokens: this checkpoint has no markers for reasoning")
     render: list[Stage] = [Render(template, meter)]
     if generation.rank:
         render.append(Candidates(template, processor.tokenizer, generation.rank))

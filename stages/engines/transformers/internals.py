@@ -67,6 +67,15 @@ def channels_kept_together(processor: Any) -> Iterator[None]:
         del images.process_image
 
 
+@contextmanager
+def video_reader_replaced(processor: Any, fetch_videos: Callable[..., Any]) -> Iterator[None]:
+    processor.video_processor.fetch_videos = fetch_videos
+    try:
+        yield
+    finally:
+        del processor.video_processor.fetch_videos
+
+
 def delete_before_tokenizing(tokenizer: Any, text: str) -> None:
     """Makes a fast tokenizer drop `text`, after it has looked for special tokens."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):

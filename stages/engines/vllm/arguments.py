@@ -21,6 +21,12 @@ def engine_arguments(checkpoint: Checkpoint, model: ModelOptions, options: Engin
         "model": checkpoint.name,
         "revision": checkpoint.commit,
         "tokenizer_revision": checkpoint.commit,
+        "code_revision": checkpoint.commit,
+        "trust_remote_code": checkpoint.trusted,
+        # Or with Mistral's own files beside them, it takes a tokenizer and a processor other than transformers'.
+        "tokenizer_mode": "hf",
+        "config_format": "hf",
+        "max_model_len": -1,  # as long as fits the memory
         "dtype": "float32" if model.dtype == "auto" and not gpu else model.dtype,
         "mm_processor_kwargs": model.processor,
         "mm_processor_cache_gb": 0,  # the CPU actors keep that cache

@@ -1,7 +1,9 @@
 """The engine's generating half: vLLM's async engine, under our own rules for when a reply ends."""
 
 import itertools
+import re
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,13 +23,16 @@ from stages.core.request import Array, Request
 from stages.engines.base import Activity, BaseEngine, EngineDiedError, row_seed
 from stages.engines.stopping import Stopping
 
+_LOG_TAIL = 2**16
+_CHILDS_ERROR = re.compile(r"\(EngineCore.*? ([\w.]*(?:Error|Exception): .*)")
+
 
 class VllmEngine(BaseEngine):
     def __init__(self, arguments: Any, meter: Meter) -> None:
         try:
             self._engine = AsyncLLM.from_engine_args(arguments)
         except Exception as error:  # vLLM raises many exception types for settings that it cannot run
-            raise UsageError(f"model.engine: vLLM did not start: {first_line(error)}") from error
+            raise UsageError(f"model.engine: vLLM did not start: {_childs_error() or first_line(error)}") from error
         defaults = self._engine.model_config.try_get_generation_config()
         self._stopping = Stopping.of(self._engine.get_tokenizer(), defaults.get("eos_token_id"))
         self._default_penalty = defaults.get("repetition_penalty") or 1.0
@@ -102,6 +107,17 @@ class VllmEngine(BaseEngine):
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
+
+
+def _childs_error() -> str | None:
+    """vLLM's own message only points at what its child process has printed, which has gone to our log file."""
+    for log in (Path(f"/proc/self/fd/{number}") for number in (2, 1)):
+        if log.is_file():
+            with log.open("rb") as stream:
+                stream.seek(max(0, log.stat().st_size - _LOG_TAIL))
+                if errors := _CHILDS_ERROR.findall(stream.read().decode(errors="replace")):
+                    return errors[-1][:400]
+    return None
 
 
 def _range(positions: Array) -> Any:

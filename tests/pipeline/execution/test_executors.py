@@ -19,13 +19,14 @@ from stages.core.errors import UsageError
 from tests.support import oracle
 from tests.support.chat_server import PATH, says
 from tests.support.chats import encoded, image, picture, turn
+from tests.support.clips import write_clip
 from tests.support.documents import write_pdf
 from tests.support.echo import Echo, EchoJob, manifest, questions, run_echo, stored, write_jsonl
 from tests.support.harness import make_config
 from tests.support.servers import status
 
 WIDE = picture(1, (900, 300))
-FAILURES = {"dead link": "http_404", "broken": "broken_image", "mismatch": "image_count", "video": "unsupported_part"}
+FAILURES = {"dead link": "http_404", "broken": "broken_image", "mismatch": "image_count", "audio": "unsupported_part"}
 
 
 def mixed_input(folder, server):
@@ -46,7 +47,8 @@ def mixed_input(folder, server):
         "dead link": {"question": "what", "image": server.url.replace("//", "//me:hunter3@") + "/gone.png"},
         "broken": {"question": "what", "image": "broken.png"},
         "mismatch": {"messages": chat, "images": ["wide.png"]},
-        "video": {"messages": [turn("user", {"type": "video", "video": "a.mp4"})]},
+        "audio": {"messages": [turn("user", {"type": "audio", "audio": "a.wav"})]},
+        "video": {"messages": [turn("user", {"type": "video", "video": write_clip(folder / "a.mp4").name})]},
         "last": {"question": "last", "image": "wide.png"},
     }
     return write_jsonl(folder / "rows.jsonl", [{"id": key} | row for key, row in rows.items()]), len(rows)

@@ -233,3 +233,17 @@ def test_any_row_gives_a_record_that_can_be_stored_or_a_row_error(columns, root,
 def test_any_batch_request_gives_settings_or_a_row_error(body):
     unpack_request(row := Row(File("/a", "a"), "a#line=1", {"custom_id": "x", "body": body}), GenerationOptions())
     assert row.error or row.generation
+
+
+def test_a_batch_lines_response_format_takes_the_place_of_the_configs_structure(tmp_path):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}}
+    lines = [
+        request("schema", response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}),
+        request("object", response_format={"type": "json_object"}),
+        request("odd", response_format={"type": "xml"}),
+        request("stop", stop=["x"]),
+    ]
+    records = read(write_jsonl(tmp_path / "batch.jsonl", lines), generation={"choices": ["a"]})
+    assert [records[name].generation.json_schema for name in ("schema", "object")] == [schema, {"type": "object"}]
+    assert "response_format must be" in records["odd"].failure.message
+    assert "choices and stop cannot go together" in records["stop"].failure.message

@@ -267,5 +267,5 @@ def test_a_folder_of_the_first_release_resumes_with_nothing_generated(tmp_path, 
     assert sorted(row["response"] for row in after.values()) == sorted(row["response"] for row in before.values())
     assert (after.keys() - before.keys(), len(after)) == ({SHOP}, 7)
     assert json.loads(after["text"]["input"]) == {"question": "hello", "answer": answer or "hi", "source": SHOP}
-    assert {pq.read_schema(part).equals(schema.DATA) for part in out.glob("data/*")} == {True}
+    assert {pq.read_schema(part).equals(schema.DATA_1) for part in out.glob("data/*")} == {True}
     assert manifest(out)["model_files"].keys() == {"config.json"}

@@ -198,7 +198,7 @@ def test_keyword_arguments_reach_the_template_and_unknown_ones_are_refused(check
     [
         ([turn("user", "cat " * 3000)], "too_long", "context 2,048"),
         ([turn("user", "a"), turn("user", "b")], "template_refused", "roles must alternate"),
-        ([turn("user", {"type": "video", "video": "a.mp4"}, "what")], "unsupported_part", "'video'"),
+        ([turn("user", {"type": "audio", "audio": "a.wav"}, "what")], "unsupported_part", "'audio'"),
         ([turn("user", {"type": "input_audio", "input_audio": {}})], "unsupported_part", "'input_audio'"),
         ([turn("system", "a", image(PNG_A)), turn("user", "b")], "image_count", "template dropped images"),
     ],

@@ -92,7 +92,7 @@ def test_a_real_table_with_many_empty_cells_is_no_loop(table):
     assert feed(table).finish_reason == "stop"
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llava-next"])
+@pytest.mark.parametrize("family", ["gemma3", "fallback"])
 @pytest.mark.parametrize("listed_by", ["tokenizer", "generation config"])
 def test_the_engine_stops_on_the_stop_tokens_of_both_lists(checkpoint, tmp_path, family, listed_by):
     name, chat = checkpoint(family), [turn("user", "what")]
@@ -121,6 +121,6 @@ def test_the_fallback_caches_whatever_the_checkpoint_says(checkpoint, monkeypatc
         generate(self, batch)
 
     monkeypatch.setattr(fallback.PaddedBatches, "_generate", watched)
-    harness = Harness(checkpoint("llava-next"), generation={"max_new_tokens": 4})
+    harness = Harness(checkpoint("fallback"), generation={"max_new_tokens": 4})
     harness.answer([harness.record(as_row(generated_chats(1)[0]))])
     assert lengths[1:] == [1, 1, 1]

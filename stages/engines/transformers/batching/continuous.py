@@ -102,6 +102,8 @@ class ContinuousBatching:
         A row that those tokens end has then been fed once too often, within its own pages.
         """
         for piece in plan.started:
+            if any("video" in name for name in piece.sequence.request.opaque_inputs):
+                raise UnsupportedError("it encodes clips apart from images")
             if piece.sequence.request.opaque_inputs and not piece.sequence.request.image_tokens:
                 raise UnsupportedError("its images have no tokens of their own in the prompt")
         if images := self._runner.prepare(plan):

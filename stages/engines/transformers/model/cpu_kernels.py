@@ -37,6 +37,8 @@ def prepack(model: Any) -> None:
     dtype = model.dtype
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return
+    if getattr(model.config, "quantization_config", None) or hasattr(model, "peft_config"):
+        return  # their layers read their weights in ways of their own
     if dtype != torch.float32 and not (dtype == torch.bfloat16 and has_instructions(dtype)):
         return
     in_towers, elsewhere = _onednn_wins(_TILE_ROWS, dtype), _onednn_wins(_DECODE_ROWS, dtype)

@@ -1,40 +1,64 @@
 """Loads the parts of a checkpoint, and turns their failures into messages."""
 
 import io
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from tqdm import tqdm
+from transformers.utils import has_file
 
 from stages.core.errors import UsageError, first_line
 from stages.core.meter import Meter, Status
 from stages.engines.checkpoint import Checkpoint
+from stages.engines.transformers.model.adapter import with_adapter
 from stages.engines.transformers.model.cpu_kernels import has_instructions
 
 _LOADING = "loading the weights"
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
     config = _load(transformers.AutoConfig, checkpoint, "config")
-    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not own_class(checkpoint, config):
         raise UsageError(f"model.name: {checkpoint.name} is a {config.model_type} model, not a vision-language model")
     return config
 
 
+def own_class(checkpoint: Checkpoint, config: Any) -> Any:
+    """The auto class under which a trusted checkpoint offers its own model code, if it does."""
+    offered = (getattr(config, "auto_map", None) or {}) if checkpoint.trusted else {}
+    if elsewhere := [code for code in offered.values() if "--" in str(code)]:
+        raise UsageError(f"model.trust_remote_code: {elsewhere[0]} lies in another repository, so it cannot be pinned")
+    return next((getattr(transformers, name) for name in _AUTO_CLASSES if name in offered), None)
+
+
+def _with_processor(checkpoint: Checkpoint) -> Checkpoint:
+    """An adapter that was saved with a processor may have been trained on another template, or on new tokens."""
+    if adapter := checkpoint.adapter:
+        has = partial(has_file, adapter.name, revision=adapter.commit)
+        if has("tokenizer_config.json") and (has("processor_config.json") or has("preprocessor_config.json")):
+            return replace(adapter, trusted=checkpoint.trusted)
+    return checkpoint
+
+
 def load_processor(checkpoint: Checkpoint) -> Any:
-    processor = _load(transformers.AutoProcessor, checkpoint, "processor")
+    processor = _load(transformers.AutoProcessor, _with_processor(checkpoint), "processor")
     if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
         raise UsageError(f"model.name: {checkpoint.name} has no processor for images and text")
     return processor
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    return _load(transformers.AutoTokenizer, checkpoint, "tokenizer")
+    return _load(transformers.AutoTokenizer, _with_processor(checkpoint), "tokenizer")
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: int, meter: Meter) -> Any:
-    chosen = choose_dtype(dtype, device, load_config(checkpoint).model_type)
+    config = load_config(checkpoint)
+    chosen = choose_dtype(dtype, device, config.model_type)
+    auto_class = own_class(checkpoint, config) or transformers.AutoModelForImageTextToText
     if device.type == "cpu" and chosen.itemsize == 2 and not has_instructions(chosen):
         meter.notice(f"model.dtype: this CPU has no {dtype} instructions, so {dtype} is slower here than float32.")
     settings: dict[str, Any] = {
@@ -45,10 +69,10 @@ def load_model(checkpoint: Checkpoint, dtype: str, device: torch.device, gpus: i
     }
     with meter.phase(_LOADING):
         settings["tqdm_class"] = _download_reporter(meter.status)
-        model, report = _load(transformers.AutoModelForImageTextToText, checkpoint, "weights", **settings)
+        model, report = _load(auto_class, checkpoint, "weights", **settings)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.name: {checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.eval()
+    return with_adapter(model, checkpoint.adapter) if checkpoint.adapter else model.eval()
 
 
 def _download_reporter(status: Status) -> type:
@@ -87,7 +111,11 @@ def _load(auto_class: Any, checkpoint: Checkpoint, what: str, **arguments: Any) 
     transformers.logging.disable_progress_bar()
     try:
         return auto_class.from_pretrained(
-            checkpoint.name, revision=checkpoint.commit or "main", trust_remote_code=False, **arguments
+            checkpoint.name, revision=checkpoint.commit or "main", trust_remote_code=checkpoint.trusted, **arguments
         )
     except Exception as error:  # a damaged file raises its own reader's error
+        if "trust_remote_code" in str(error) and not checkpoint.trusted:
+            raise UsageError(
+                f"model.name: {checkpoint.name} has its own code. If you trust it, set model.trust_remote_code=true"
+            ) from None
         raise UsageError(f"model.name: cannot load the {what} of {checkpoint.name}: {first_line(error)}") from error

@@ -4,20 +4,21 @@ import json
 from typing import Any
 
 from stages.chat.choices import lettered, options_of
-from stages.chat.render import Template
 from stages.core.conversation import Message, Text
 from stages.core.errors import RowError
 from stages.core.record import Record
 from stages.core.request import Candidate
+from stages.engines.transformers.processing.template import ChatTemplate
 
 
 class Candidates:
     name = "render"
 
-    def __init__(self, template: Template, tokenizer: Any, columns: tuple[str, ...]) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Any, columns: tuple[str, ...]) -> None:
         self._template = template
         self._tokenizer = tokenizer
         self._columns = columns
+        self._controls = tuple(token.content for token in tokenizer.added_tokens_decoder.values())
 
     def __call__(self, record: Record) -> None:
         try:
@@ -37,9 +38,11 @@ class Candidates:
         """With the white space that the template puts before a reply."""
         if not record.raw and not record.reply_start:
             answered = self._template.chat([*record.messages, Message("assistant", (option,))])
-            if answered.startswith(record.prompt):
-                return answered.removeprefix(record.prompt)
-        return ("" if record.prompt[-1:].isspace() else " ") + self._template.text(option)
+            rest, thinking = answered.removeprefix(record.prompt), self._template.thinking
+            if answered.startswith(record.prompt) and not (thinking and thinking.closing in rest):
+                return rest
+        joined = record.prompt[-1:].isspace() or record.prompt.endswith(self._controls)
+        return ("" if joined else " ") + self._template.text(option)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

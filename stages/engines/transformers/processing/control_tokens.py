@@ -29,9 +29,10 @@ def control_tokens(processor: Any, marker: str) -> set[str]:
 
 
 class ControlTokenEscaper:
-    def __init__(self, processor: Any, marker: str) -> None:
+    def __init__(self, processor: Any, marker: str, reasoning_markers: tuple[str, ...]) -> None:
+        """A tokenizer seldom calls the `reasoning_markers` special, and templates look for them in a turn's text."""
         self._tokenizer = processor.tokenizer
-        tokens = sorted(control_tokens(processor, marker), key=len, reverse=True)
+        tokens = sorted({*control_tokens(processor, marker), *reasoning_markers}, key=len, reverse=True)
         self._pattern = re.compile(f"(?=({'|'.join(map(re.escape, tokens))}))")
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = len(tokens[0])

@@ -1,7 +1,7 @@
 """The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -17,6 +17,7 @@ from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.core.request import Array, Layout, Request, Tile
+from stages.core.thinking import Thinking
 from stages.core.units import MIB
 from stages.engines.options import ModelOptions
 from stages.engines.transformers import internals
@@ -25,6 +26,7 @@ from stages.engines.transformers.processing.control_tokens import unescaped
 from stages.engines.transformers.processing.placement import places_images, takes_rows_of_images
 from stages.engines.transformers.processing.prefix_chunks import chunks_of
 from stages.engines.transformers.processing.probe import PROBE_TEXT, probe_image
+from stages.engines.transformers.processing.videos import VideoProcessing
 from stages.media.pan_and_scan import PanAndScanOptions, announce_crops, crop_boxes
 from stages.media.views import View, views_of
 
@@ -32,7 +34,7 @@ _CACHE_BYTES = 128 * MIB
 _CACHE_TOKENS = 2**16
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 # A row alone has no padding, and is not trained on.
-_UNUSED = ("input_ids", "attention_mask", "labels")
+_UNUSED = ("input_ids", "attention_mask", "labels", "video_metadata")
 
 
 class Preprocess:
@@ -67,6 +69,8 @@ class Preprocess:
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
         self._channels_together = False
+        self.thinking: Thinking | None = None
+        self.videos: VideoProcessing | None = None  # if the model takes clips
         self._flat_images = not (self._places_images or takes_rows_of_images(processor, marker))
         self._token_inputs = self._find_token_inputs()
         self._one_image = False
@@ -79,7 +83,7 @@ class Preprocess:
             crops = ", with its crops" if len(views) > len(record.images) else ""
             raise RowError("image_count", f"this model takes one image a row, and the row has {len(views)}{crops}")
         try:
-            request = self._request(prompt, views)
+            request = self._request(prompt, views, record.videos if self.videos else [])
         except (ValueError, RuntimeError, ArithmeticError, IndexError, MemoryError) as error:
             raise RowError(
                 "processor_refused", f"the model's processor refuses this row: {first_line(error)}"
@@ -91,8 +95,11 @@ class Preprocess:
         options = record.generation or self._generation
         if self.context and (room := self.context - len(request.token_ids)) < options.max_new_tokens:
             options = options.model_copy(update={"max_new_tokens": room})
-        image_key = hashlib.sha256(repr([view.key for view in views]).encode()).digest()
+        image_key = hashlib.sha256(
+            repr([view.key for view in views] + [clip.key for clip in record.videos]).encode()
+        ).digest()
         request = replace(request, image_token_id=self.image_token_id, image_key=image_key)
+        request = replace(request, thinking=self.thinking and self.thinking.after(prompt, record.reply_start))
         key = hashlib.sha256(image_key + repr(prompt).encode()).digest()
         record.request = replace(
             request, id=record.id, options=options, chunks=chunks_of(request), key=key, reply_start=record.reply_start
@@ -155,14 +162,19 @@ class Preprocess:
                 "most likely its text holds an image token of its own",
             )
 
-    def _request(self, prompt: str, views: list[View]) -> Request:
-        outputs, found = self._process(prompt, views)
+    def _request(self, prompt: str, views: list[View], clips: Sequence[Picture] = ()) -> Request:
+        found: list[Tile]
+        if clips and self.videos:
+            outputs, found = self.videos(prompt, [view.pixels() for view in views], list(clips), self._arguments), []
+        else:
+            outputs, found = self._process(prompt, views)
         token_ids = np.asarray(outputs["input_ids"][0]).tolist()
         rest = {name: value for name, value in outputs.items() if name not in _UNUSED and value is not None}
         token_inputs = {name: np.asarray(rest.pop(name)[0]) for name in self._token_inputs if name in rest}
         rest = {name: tiles.as_array(value) for name, value in rest.items()}
         count = token_ids.count(self.image_token_id)
-        return Request("", token_ids, self._generation, self._layout, found, self._levels, token_inputs, rest, count)
+        layout = Layout.OPAQUE if clips else self._layout
+        return Request("", token_ids, self._generation, layout, found, self._levels, token_inputs, rest, count)
 
     def _process(self, prompt: str, views: list[View]) -> tuple[Any, list[Tile]]:
         """The processor's outputs, apart from the pixels that are in the tiles."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from stages.core.errors import UsageError
@@ -49,7 +50,10 @@ def small(name, **sections):
 
 @pytest.mark.parametrize("family", FAST)
 def test_a_family_is_exact_on_the_fast_path(checkpoint, family):
-    assert check_replies(small(checkpoint(family)), generated_chats(12, seed=1)) == []
+    notices = check_replies(small(checkpoint(family)), generated_chats(12, seed=1))
+    # In older releases a recurrent layer reaches into the cache's own tensors, so the start-up check must fall back.
+    falls_back = family == "qwen3.5" and not hasattr(transformers.DynamicCache, "get_conv_state")
+    assert ["without continuous batching" in notice for notice in notices] == [True] * falls_back
 
 
 @pytest.mark.hub
@@ -104,7 +108,7 @@ class TestTheSuiteCatches:
 
     def test_a_doubled_bos(self, checkpoint, monkeypatch):
         harness = small(checkpoint("gemma3"))
-        processor = harness.stages[3]._processor
+        processor = next(stage for stage in harness.stages if isinstance(stage, preprocess.Preprocess))._processor
         call = type(processor).__call__
 
         def tokenizer_adds_one_too(self, **arguments):

@@ -159,6 +159,19 @@ def test_where_packing_wins_for_few_rows_alone_the_vision_tower_is_left_as_it_is
     assert not [name for name in packed if "vision" in name]
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 on this CPU")
+def test_bfloat16_weights_are_prepacked_too(checkpoint, monkeypatch):
+    for name in ("has_instructions", "_onednn_wins", "_fusing_wins"):
+        monkeypatch.setattr(cpu_kernels, name, lambda *_: True)
+    inputs = oracle.inputs(checkpoint("gemma3"), generated_chats(2)[1])
+    model = copy.deepcopy(oracle.model(checkpoint("gemma3"))).bfloat16()
+    with torch.inference_mode():
+        expected = model(**inputs).logits
+        cpu_kernels.prepack(model)
+        assert {layer.gelu for name, layer in model.named_modules() if name.endswith("fc1")} == {"tanh"}
+        assert eligibility.close(model(**inputs).logits, expected, model)
+
+
 def test_tiles_that_are_encoded_side_by_side_reach_their_own_rows(checkpoint, monkeypatch):
     monkeypatch.setattr(Vision, "_batches", lambda _, wanted: [_Batch(request, [tile]) for request, tile in wanted])
     readings = check_against_generate(checkpoint("idefics3"), generated_chats(6), LIMITS, {"engine_threads": 2})

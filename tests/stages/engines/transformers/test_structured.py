@@ -43,7 +43,7 @@ def test_on_smolvlm_every_reply_that_ends_validates():
         jsonschema.validate(json.loads(text), schema)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llava-next"], ids=["continuous batching", "generate"])
+@pytest.mark.parametrize("family", ["gemma3", "fallback"], ids=["continuous batching", "generate"])
 def test_free_and_constrained_rows_share_a_batch(checkpoint, family):
     name, chats = checkpoint(family), [chat for chat in generated_chats(9) if chat[-1]["role"] == "user"]
     harness = Harness(name, generation={"max_new_tokens": 20}, resources={"max_batch": 3})

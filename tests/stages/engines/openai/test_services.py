@@ -1,0 +1,105 @@
+"""Mocks of what OpenAI's and OpenRouter's API references describe."""
+
+import json
+
+import pytest
+
+import pipeline
+from stages.core.errors import UsageError
+from tests.stages.engines.openai.test_openai import ASK, ask  # noqa: F401
+from tests.support.chat_server import PATH, says
+from tests.support.echo import stored, write_jsonl
+from tests.support.harness import make_config
+from tests.support.servers import in_turn, status
+
+# ruff: noqa: F811
+
+
+def refuses(number, message, **fields):
+    return status(number, json.dumps({"error": {"message": message} | fields}).encode())
+
+
+def answers(**choice):
+    return status(200, json.dumps({"choices": [choice]}).encode())
+
+
+def reasoning_model(handler):
+    if "max_tokens" in handler.body:
+        message = "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead."
+        return refuses(400, message, param="max_tokens")(handler)
+    if handler.body.get("temperature", 1) != 1:
+        return refuses(400, "Unsupported value: only the default (1) is supported.", param="temperature")(handler)
+    if handler.body["max_completion_tokens"] < 50:
+        return refuses(400, "Could not finish the message because max_tokens or model output limit was reached.")(
+            handler
+        )
+    return says()(handler)
+
+
+def test_a_reasoning_model_works_from_a_plain_config_and_the_run_says_what_was_adapted(ask):
+    assert ask(reasoning_model, trial=reasoning_model)[0].reply.text == "fine"
+    assert [body.keys() - {"model", "messages"} for body in ask.bodies] == [{"max_completion_tokens"}]
+    renamed, dropped = ask.harness.meter.take().notices
+    assert ("max_completion_tokens" in renamed, "generation.temperature" in dropped) == (True, True)
+
+
+def test_a_403_fails_one_row_once_the_trial_has_passed_and_the_job_before(ask):
+    flagged = refuses(403, "Your input was flagged")
+    bad, good = ask(lambda h: (flagged if "bad" in str(h.body) else says())(h), {"question": "bad"}, ASK)
+    assert (bad.failure.kind, bad.failure.retryable, good.reply.text) == ("http_403", False, "fine")
+    with pytest.raises(UsageError, match="refuses the key"):
+        ask(says(), trial=flagged)
+
+
+@pytest.mark.parametrize(
+    "broke",
+    [refuses(402, "no credits"), refuses(429, "over quota", type="insufficient_quota"), refuses(200, "x", code=402)],
+)
+def test_with_no_credit_left_the_job_stops_at_once_and_keeps_its_rows(server, tmp_path, broke):
+    server.routes[PATH] = in_turn(says(), says(), says(), broke)
+    path = write_jsonl(tmp_path / "rows.jsonl", [ASK] * 30)
+    model = {"engine": "openai", "base_url": f"{server.url}/v1"}
+    with pytest.raises(UsageError, match="no credit or quota left"):
+        pipeline.run(make_config("served", path, tmp_path / "out", model_=model, resources={"concurrency": 1}))
+    assert (len(server.requests[PATH]), len(stored(tmp_path / "out"))) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("route", "kind", "retryable", "words"),
+    [
+        (refuses(200, "too long", code=400), "http_400", False, "too long"),
+        (refuses(200, "the provider is down"), "http_502", True, "is down"),
+        (answers(error={"code": 429, "message": "slow down"}), "http_429", True, "slow down"),
+        (answers(finish_reason="content_filter: PROHIBITED_CONTENT"), "no_reply", False, "prohibited_content"),
+        (answers(finish_reason="stop", message={"content": "", "reasoning": "hm"}), "no_reply", False, "hm"),
+        (answers(finish_reason="stop", message={"reasoning_content": "hm"}), "no_reply", False, "no answer"),
+    ],
+)
+def test_a_200_that_holds_no_answer_fails_its_row_with_the_cause(ask, route, kind, retryable, words):
+    failure = ask(route, resources={"request_retries": 0})[0].failure
+    assert (failure.kind, failure.retryable, words in failure.message) == (kind, retryable, True)
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize(("content", "reason"), [("a cat", "stop"), (None, "length")])
+def test_a_servers_reasoning_is_kept(ask, field, content, reason):
+    reply = ask(answers(finish_reason=reason, message={"content": content, field: "fur\n"}))[0].reply
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("fur", content or "", reason)
+
+
+CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "strict"),
+    [
+        (CLOSED, True),
+        (CLOSED | {"required": []}, False),
+        (CLOSED | {"additionalProperties": True}, False),
+        (CLOSED | {"properties": {"a": {"anyOf": [{"type": "string"}, CLOSED | {"required": []}]}}}, False),
+    ],
+)
+def test_a_schema_is_strict_only_where_it_may_be(ask, schema, strict):
+    route = says('{"a": "b"}')
+    assert ask(route, trial=route, generation={"json_schema": schema})[0].reply.text == '{"a": "b"}'
+    assert ask.bodies[0]["response_format"]["json_schema"] == {"name": "reply", "strict": strict, "schema": schema}
