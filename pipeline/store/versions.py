@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from pipeline.store import schema
 from pipeline.store.output import Output
+from pipeline.store.ownership import columns_of
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,8 @@ class PartFormat:
 
 
 def stored_format(output: Output) -> PartFormat:
-    for part in (output.parts("data") or output.parts("replaced"))[:1]:
-        with output.parquet(part) as file:
-            return PartFormat(1 if file.schema_arrow.names == schema.DATA_1.names else 2)
-    return PartFormat()
+    parts = output.parts("data") or output.parts("replaced")
+    return PartFormat(1) if parts and columns_of(output, parts[0]) == schema.DATA_1.names else PartFormat()
 
 
 def format_for_run(output: Output, overwrite: bool) -> PartFormat:

@@ -47,3 +47,11 @@ def test_overwrite_brings_it_to_format_2(released):
     out, run = released
     assert (run(overwrite=True).skipped, manifest(out)["format_version"]) == (0, 2)
     assert pq.read_table(out / "data").column_names == schema.DATA.names
+
+
+def test_overwrite_needs_no_earlier_part_to_be_readable(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"id": "a", "question": "q"}])
+    run_echo(tmp_path, path)
+    (part,) = (tmp_path / "out").glob("data/*")
+    part.write_text("damaged")
+    assert (run_echo(tmp_path, path, overwrite=True).done, list(stored(tmp_path / "out"))) == (1, ["a"])
