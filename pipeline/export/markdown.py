@@ -31,6 +31,7 @@ def export_markdown(output: Output, destination: Destination) -> str:
 
 
 def _pieces(output: Output) -> Iterator[Piece]:
+    manifest = Manifest.require(output)
     absent: dict[str, set[int]] = {}  # pages not yet met, for each document
     for folder, columns in _COLUMNS.items():
         for row in output.rows(folder, ["id", "input", *columns]):
@@ -43,7 +44,7 @@ def _pieces(output: Output) -> Iterator[Piece]:
             subject = f"Page {page}" if paged else "This document"
             text = _mark(f"{subject} failed: {row['error']}") if folder == "errors" else _page(row, subject)
             if row.get("finish_reason") in _CAUSES:
-                text += _text_layer(row, subject, Manifest.require(output))
+                text += _text_layer(row, subject, manifest)
             yield _piece(document, page, text)
     for document, numbers in absent.items():
         yield from (_piece(document, page, _mark(f"Page {page} has not been run")) for page in numbers)

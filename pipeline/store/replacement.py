@@ -78,7 +78,7 @@ class Replacer:
         old, new = self._note.split(output.parts("data") + output.parts("errors"))
         if not (new := [part for part in new if part not in self._settled]):
             return
-        successors = keys_in(output, new)
+        successors, columns = keys_in(output, new), stored_format(output).columns
 
         def select(superseded: bool, batch: pa.RecordBatch) -> pa.RecordBatch:
             return batch.filter(successors.find(keys_of(batch["id"].to_pylist()))[0] == superseded)
@@ -93,7 +93,7 @@ class Replacer:
             target = f"replaced/{part.removeprefix('data/').removesuffix('.parquet')}-{rows}.parquet"
             rewriting.write_batches(output, target, map(partial(select, True), output.batches(part)))
             if leaving == rows:
-                output.remove_parts("data", [part], stored_format(output).columns)
+                output.remove_parts("data", [part], columns)
             else:
                 rewriting.write_batches(output, part, map(partial(select, False), output.batches(part)))
             self.moved += leaving

@@ -1,7 +1,7 @@
 """Every private name of transformers that we use, and every patch of its objects. A test fails when one moves."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,16 +39,20 @@ def process_images(processor: Any, images: Any, **arguments: Any) -> tuple[Any, 
 
 
 @contextmanager
-def image_step_replaced(processor: Any, step: ImageStep) -> Iterator[None]:
-    processor._process_images = step
+def _replaced(owner: Any, method: str, ours: Callable[..., Any]) -> Iterator[None]:
+    """On this one object, so that its class's method is back afterwards."""
+    setattr(owner, method, ours)
     try:
         yield
     finally:
-        del processor._process_images
+        delattr(owner, method)
 
 
-@contextmanager
-def channels_kept_together(processor: Any) -> Iterator[None]:
+def image_step_replaced(processor: Any, step: ImageStep) -> AbstractContextManager[None]:
+    return _replaced(processor, "_process_images", step)
+
+
+def channels_kept_together(processor: Any) -> AbstractContextManager[None]:
     """An RGB image enters the processor with its channels side by side in memory, as Pillow has them.
 
     transformers would lay them apart, and torch's resize would join them and part them again, at thrice the cost.
@@ -60,20 +64,11 @@ def channels_kept_together(processor: Any) -> Iterator[None]:
             return torch.from_numpy(np.array(image)).permute(2, 0, 1)
         return type(images).process_image(images, image, *arguments, **options)
 
-    images.process_image = process_image
-    try:
-        yield
-    finally:
-        del images.process_image
+    return _replaced(images, "process_image", process_image)
 
 
-@contextmanager
-def video_reader_replaced(processor: Any, fetch_videos: Callable[..., Any]) -> Iterator[None]:
-    processor.video_processor.fetch_videos = fetch_videos
-    try:
-        yield
-    finally:
-        del processor.video_processor.fetch_videos
+def video_reader_replaced(processor: Any, fetch_videos: Callable[..., Any]) -> AbstractContextManager[None]:
+    return _replaced(processor.video_processor, "fetch_videos", fetch_videos)
 
 
 def delete_before_tokenizing(tokenizer: Any, text: str) -> None:
