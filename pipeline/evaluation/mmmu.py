@@ -11,11 +11,9 @@ _SEED = 42  # the script's, for its guesses
 _FEWEST_WORDS = 6  # in a reply that is searched for an option's text
 _LEADS = ("could be ", "so ", "is ", "thus ", "therefore ", "final ", "answer ", "result ")
 _MARKS = ",.!?;:'"
-_NUMBERS = (
-    r"-?\b\d{1,3}(?:,\d{3})+\b",
-    r"-?\d+(?:\.\d+)?[eE][+-]?\d+",
-    r"-?(?:\d+\.\d+|\.\d+|\d+\b)(?![eE][+-]?\d+)(?![,\d])",
-)
+_GROUPED = re.compile(r"-?(?<!\w)\d\d?\d?(,\d\d\d)+(?!\w)")
+_WITH_EXPONENT = re.compile(r"-?\d+(\.\d+)?e[-+]?\d+", re.IGNORECASE)
+_PLAIN = re.compile(r"-?(\d*\.\d+|\d+(?!\w))(?!\d|,|e[-+]?\d)", re.IGNORECASE)
 _ID = re.compile(r"(.*?)_?(\d{0,9})", re.DOTALL)
 
 
@@ -52,7 +50,10 @@ def _option_in(reply: str, options: list[str]) -> str | None:
 
 def _holds_answer(reply: str, references: list[str]) -> bool:
     claims = _claims(reply.strip().strip(".").lower())
-    numbers = [number for claim in claims for pattern in _NUMBERS for number in re.findall(pattern, claim)]
+    # The script looks for each spelling by itself, so 1,200 also gives 200.
+    numbers = [
+        found[0] for claim in claims for form in (_GROUPED, _WITH_EXPONENT, _PLAIN) for found in form.finditer(claim)
+    ]
     given, wanted = ({form for text in texts for form in _forms(text)} for texts in (claims + numbers, references))
     return any(
         answer in said if isinstance(answer, str) and isinstance(said, str) else answer == said
