@@ -52,6 +52,19 @@ def image_step_replaced(processor: Any, step: ImageStep) -> AbstractContextManag
     return _replaced(processor, "_process_images", step)
 
 
+@contextmanager
+def image_step_watched(processor: Any) -> Iterator[list[tuple[Any, list[str]]]]:
+    """Yields a list that gathers what each run of the image step gives."""
+    results: list[tuple[Any, list[str]]] = []
+
+    def step(images: Any, **arguments: Any) -> tuple[Any, list[str]]:
+        results.append(process_images(processor, images, **arguments))
+        return results[-1]
+
+    with image_step_replaced(processor, step):
+        yield results
+
+
 def channels_kept_together(processor: Any) -> AbstractContextManager[None]:
     """An RGB image enters the processor with its channels side by side in memory, as Pillow has them.
 

@@ -171,6 +171,18 @@ def test_a_whole_run_gives_the_same_columns_errors_and_resuming(live, model, tmp
 
 
 @NO_VLLM
+@pytest.mark.parametrize("tiling", [False, True])
+def test_vllm_and_the_prompts_tokens_share_one_pass_over_an_image(model, tiling, monkeypatch):
+    harness = Harness(model, model_={"engine": "vllm", "processor": {"do_image_splitting": tiling}})
+    kind, passes = type(oracle.processor(model).image_processor), []
+    preprocess = kind.preprocess
+    monkeypatch.setattr(kind, "preprocess", lambda *given, **more: passes.append(1) or preprocess(*given, **more))
+    request = harness.record(as_row(chat := [turn("user", image(WIDE), "What is this?")])).request
+    assert (len(passes), harness.meter.take().notices) == (1, [])
+    assert request.token_ids == oracle.prompt_ids(model, chat, do_image_splitting=tiling)
+
+
+@NO_VLLM
 def test_a_dead_vllm_ends_its_actor_and_the_job_goes_on_with_a_new_one(model, tmp_path):
     rows = [{"question": f"Write story {n}.", "image": str(PHOTOS / "cat.jpg")} for n in range(48)]
     settings = [f"input.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", f"output.path={tmp_path}/out"]

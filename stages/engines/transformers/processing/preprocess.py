@@ -1,7 +1,7 @@
 """The engine's CPU half: the model's own processor, on a rendered prompt and decoded images."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -69,6 +69,7 @@ class Preprocess:
         self._layout = Layout.OPAQUE
         self._levels: Array | None = None
         self._channels_together = False
+        self._borrowed: Callable[[View], tuple[list[Tile], str]] | None = None
         self.thinking: Thinking | None = None
         self.videos: VideoProcessing | None = None  # if the model takes clips
         self._flat_images = not (self._places_images or takes_rows_of_images(processor, marker))
@@ -108,6 +109,16 @@ class Preprocess:
     def probe_request(self) -> Request:
         """The same image and text for every job."""
         return self._request(self._marker + PROBE_TEXT, [View(Picture(sha256="probe", pixels=probe_image()))])
+
+    def borrow_image_step(self, step: Callable[[View], tuple[list[Tile], str]]) -> bool:
+        """Takes each view's tiles and placeholder text from `step`, provided that the token ids stay the same."""
+        if self._layout is Layout.OPAQUE:
+            return False
+        prompt = f"{self._marker} and {self._marker}"
+        own, self._borrowed = self._request(prompt, _probe_views()), step
+        if self._request(prompt, _probe_views()).token_ids != own.token_ids:
+            self._borrowed = None
+        return bool(self._borrowed)
 
     def marker_ids(self) -> list[int]:
         """One image's marker, before the processor has expanded it."""
@@ -213,6 +224,8 @@ class Preprocess:
             return self._processor(text=prompt, images=[[view.picture.pixels for view in views]], **arguments)
 
     def _prepare(self, view: View, arguments: dict[str, Any]) -> tuple[list[Tile], str]:
+        if self._borrowed:
+            return self._borrowed(view)
         key = view.key
         if known := self._recent.get(key):
             self._meter.count("preprocessing_saved")
