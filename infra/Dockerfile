@@ -4,7 +4,9 @@
 FROM python:3.11-slim-bookworm AS base
 
 # KubeRay's health probes call wget, and Triton needs a C compiler to launch the GPU's attention kernel.
-RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
+# The fonts stand in for those that a PDF does not embed.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    fonts-liberation fonts-noto-core fonts-noto-cjk && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/panscan
 COPY pyproject.toml constraints.txt README.md ./
@@ -24,6 +26,6 @@ USER 1000
 WORKDIR /home/ray
 
 FROM base
-RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,heic,lora,s3]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,delta,heic,hub,lora,s3]'
 USER 1000
 WORKDIR /home/ray

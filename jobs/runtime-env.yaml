@@ -6,12 +6,16 @@
 pip:
   - accelerate==1.16.0
   - aiohttp==3.14.5
+  - av==18.1.1
+  - cachetools==8.0.5
   - fsspec==2026.9.0
   - huggingface_hub==2.8.0
   - Jinja2==3.1.6
   - jsonschema==4.26.0
   - llguidance==1.9.1
+  - num2words==0.5.14
   - numpy==2.4.6
+  - openpyxl==3.1.5
   - pandas==3.1.2
   - pillow==13.0.0
   - psutil==7.2.2

@@ -20,8 +20,8 @@ def progress_stream() -> TextIO:
 def chatter_to(log: Path) -> Iterator[None]:
     """Sends all but `say` to a file. Ray's native code writes straight to descriptor 2, so that is moved too."""
     with ExitStack() as stack:
-        file = stack.enter_context(log.open("a", buffering=1, errors="backslashreplace"))
-        real = stack.enter_context(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
+        file = stack.enter_context(log.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
+        real = stack.enter_context(os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace"))
         _kept_streams.append(real if sys.stderr is sys.__stderr__ else sys.stderr)
         stack.callback(_kept_streams.pop)
         os.dup2(file.fileno(), 2)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 
 import typer
@@ -36,6 +37,9 @@ def main() -> None:
     # Importing torch makes millions of lasting objects. Scanning them takes a second then, and another at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # replies hold any character, whatever the locale has
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="panscan")
     except UsageError as error:

@@ -15,6 +15,7 @@ from pipeline.commands.arguments import Overwrite, Settings
 from pipeline.config.loading import load_config, read_yaml
 from pipeline.config.model import Config
 from pipeline.errors import IncompleteError
+from pipeline.sources.hub import absolute_paths
 from pipeline.terminal import printable, progress_stream, put, say
 from stages.core.errors import UsageError, first_line
 from stages.io.address import redact, redact_address, resolve, scheme_of
@@ -83,7 +84,7 @@ def _portable(config: Config) -> dict[str, Any]:
         )
     settings = config.model_dump(mode="json", exclude_unset=True)
     settings["output"]["path"] = resolve(path)
-    settings["input"]["path"] = list(map(resolve, config.input.paths))
+    settings["input"]["path"] = absolute_paths(config.input)
     if config.input.image_root:
         settings["input"]["image_root"] = resolve(config.input.image_root)
     settings["model"]["name"] = config.model.folder or config.model.name

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from pipeline.config.model import Config
+from pipeline.sources.hub import absolute_paths
 from stages.io.address import redact_address, resolve
 
 _CHANGE_RESULTS = (
@@ -22,7 +23,7 @@ _MAY_MOVE = ("model.base_url", "model.api_key_env")
 def resolved(config: Config) -> dict[str, Any]:
     """Every setting, with absolute paths and no secrets."""
     settings = config.model_dump(mode="json")
-    paths = [redact_address(resolve(path)) for path in config.input.paths]
+    paths = list(map(redact_address, absolute_paths(config.input)))
     settings["input"]["path"] = paths[0] if isinstance(config.input.path, str) else paths
     settings["input"]["image_root"] = config.input.image_root and redact_address(resolve(config.input.image_root))
     settings["output"]["path"] = redact_address(resolve(config.output.path))

@@ -59,7 +59,7 @@ class RunState:
             kind = UsageError if isinstance(cause, UsageError) else RunFailedError
             raise kind(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
         if isinstance(error, Exception):
-            with suppress(OSError), self.log.open("a") as log:
+            with suppress(OSError), self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.write(redact("".join(traceback.format_exception(error))))
             what = "the engine died" if self.manifest.engine_died else type(cause).__name__
             message = f"{what}: {redact(first_line(cause))} (the details are in {self.log})"

@@ -156,8 +156,8 @@ class Recheck:
 
     def _asks_the_same(self, record: Record, row: _Stored) -> bool:
         # A line of an OpenAI batch has its own settings in `body`.
-        names = (*self._read_back, *(["body"] if record.generation else []))
         now, then = json.loads(record.input), json.loads(row["input"])
+        names = (*self._read_back, *["body"] * bool(record.generation), *["tools"] * record.is_chat)
         if any(now.get(name) != then.get(name) for name in names):
             return False
         stored = [(turn["role"], [item["text"] for item in turn["content"]]) for turn in row["messages"]]

@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.planning.ledger import Ledger
 from pipeline.planning.recheck import Recheck
+from pipeline.planning.sampling import Sample, check_samples
 from pipeline.planning.work import Work, read_records
 from pipeline.sources.listing import list_input
 from pipeline.sources.options import InputOptions, ReadOptions
@@ -16,6 +17,7 @@ from pipeline.store.fingerprint import fingerprint_of
 from pipeline.store.id_index import Index, Keys, contains, entries, key_of, keys_of, merged, repeats
 from pipeline.store.output import Output
 from pipeline.terminal import say
+from stages.chat.compose import Compose
 from stages.chat.layouts import ends_with_assistant
 from stages.chat.prompt import PromptOptions
 from stages.core.errors import UsageError
@@ -46,6 +48,7 @@ class ShardSurvey:
     chats: int = 0
     unreadable: int = 0
     first_error: str = ""
+    sample: Sample = field(default_factory=Sample)
 
     def note(self, row: Row, options: InputOptions) -> None:
         if not self.columns.keys() >= row.columns.keys() and len(self.columns) < _MAX_COLUMNS:
@@ -94,7 +97,9 @@ def survey_input(reading: ReadOptions, fetch: FetchOptions, output: Output, ledg
         shards.append(_survey_shard(shard, reading, ledger, left))
         if left is not None and not (left := left - shards[-1].rows):
             break
-    notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices))[:_MAX_NOTICES]
+    notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices | shard.sample.notices))[
+        :_MAX_NOTICES
+    ]
     survey = Survey(shards, [], listing.notices + notices, Recheck(output, fetch, reading.generation.rank))
     if listing.described_images > survey.rows and not reading.input.limit:
         survey.notices.append(
@@ -102,6 +107,7 @@ def survey_input(reading: ReadOptions, fetch: FetchOptions, output: Output, ledg
             "out are not rows; input.format=images takes every image, and no metadata."
         )
     _check_columns(survey, reading)
+    check_samples([shard.sample for shard in shards])
     _check_ids(survey, reading, ledger)
     touched = [Work(found.shard, merged(found.touched), skip=found.skip) for found in shards]
     if (count := sum(len(part.keys) for part in touched)) >= _BATCH:
@@ -117,10 +123,12 @@ def survey_input(reading: ReadOptions, fetch: FetchOptions, output: Output, ledg
 
 def _survey_shard(shard: Shard, reading: ReadOptions, ledger: Ledger, limit: int | None) -> ShardSurvey:
     found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, reading), limit), not ledger.empty
+    compose = Compose(reading.input, reading.prompt)
     while True:
         ids, fingerprints, renamed = [], [], {}
         for row_id, row in islice(rows, _BATCH):
             found.note(row, reading.input)
+            found.sample.note(row, reading, compose)
             ids.append(row_id)
             fingerprints.append(fingerprint_of(row, reading.input) if compare else _NO_FINGERPRINT)
             if row.former_id:

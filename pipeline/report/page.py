@@ -63,7 +63,7 @@ def _page(outputs: list[Output]) -> bytes:
             cards[row_id], room = card, room - size
             tags.update(own)
 
-    script = (_HERE / "page.js").read_text()
+    script = (_HERE / "page.js").read_text("utf-8")
     page: dict[str, Any] = {
         "runs": runs,
         "comparison": comparison,
@@ -71,7 +71,7 @@ def _page(outputs: list[Output]) -> bytes:
         "cards": [cards[row_id] for row_id in sorted(cards)],
         "rows": max(run.counts["results"] + run.counts["failed"] for run in runs),
         "tags": sorted(tags),
-        "style": (_HERE / "page.css").read_text(),
+        "style": (_HERE / "page.css").read_text("utf-8"),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from pipeline.sources.row import File
+from pipeline.sources.row import CODECS, File
 from pipeline.sources.table import FORMATS
 from stages.core.errors import UsageError
 from stages.io.address import redact_address, without_query
@@ -28,6 +28,12 @@ def is_metadata(address: str) -> bool:
     return bool(kind and FORMATS[kind].may_be_metadata)
 
 
+def has_rows(addresses: list[str]) -> bool:
+    """Whether any is an image or a table, and not merely what may lie beside them."""
+    kinds = (_format_of(address) for address in addresses if not is_metadata(address))
+    return any(kind and kind != "urls" for kind in kinds)
+
+
 def format_of_named(address: str) -> str:
     if kind := _format_of(address):
         return kind
@@ -35,6 +41,8 @@ def format_of_named(address: str) -> str:
         start = stream.read(512)
     if kind := next((name for name, entry in FORMATS.items() if entry.starts(start)), None):
         return kind
+    if _ending(address) in ("xls", "ods", "numbers"):
+        raise UsageError(f"input.path: {redact_address(address)} is a spreadsheet; save it as .xlsx or .csv")
     formats = ", ".join(FORMATS)
     raise UsageError(f"input.path: cannot tell the format of {redact_address(address)}; set input.format ({formats})")
 
@@ -85,7 +93,7 @@ def _format_of(address: str) -> str | None:
 
 def _ending(address: str) -> str:
     stem, ending = os.path.splitext(without_query(address).lower())
-    return (os.path.splitext(stem)[1] + ending if ending == ".gz" else ending)[1:]
+    return (os.path.splitext(stem)[1] + ending if ending[1:] in CODECS else ending)[1:]
 
 
 def _tally(addresses: list[str]) -> str:

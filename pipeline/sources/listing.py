@@ -2,19 +2,23 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.sources.formats import choose, format_of_named
+from pipeline.sources.formats import choose, format_of_named, has_rows
+from pipeline.sources.hub import files_of_split, may_be_on_the_hub
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Shard
 from pipeline.sources.table import FORMATS
+from pipeline.sources.table_folders import live_files, partition_of
 from stages.core.errors import UsageError, first_line
 from stages.io.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
 
-_STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created")
-_CLUTTER = ("thumbs.db", "desktop.ini", "_success")
+_STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created", "CRC")
+_CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|_success|_(common_)?metadata|~\$.*\.xls[xm]", re.IGNORECASE)
+_CLUTTER_FOLDERS = ("__MACOSX", "_temporary")
 
 
 @dataclass(frozen=True)
@@ -26,31 +30,49 @@ class Listing:
 
 def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listing:
     """The output is left out, should it lie inside the input."""
-    roots, chosen, notices, described = [], {}, [], 0
-    stamps: dict[str, str] = {}
+    roots, notices, described = [], [], 0
+    chosen: dict[str, tuple[str, File]] = {}
     asked = None if options.format == "auto" else options.format
     for path in options.paths:
-        root, found, named = _expand(path)
-        addresses = list(found)
-        stamps |= found
+        root, stamps, named = _of_split(path, options) if options.split or options.config else _expand(path)
         roots.append(root)
+        files = {
+            address: File(address, "", stamp) for address, stamp in stamps.items() if named or not is_output(address)
+        }
         if named:
-            chosen[addresses[0]] = asked or format_of_named(addresses[0])
+            chosen |= {address: (asked or format_of_named(address), file) for address, file in files.items()}
             continue
-        choice = choose(path, [address for address in addresses if not is_output(address)], asked)
-        chosen |= choice.files
+        files = live_files(root, _with_zips_opened(files))
+        choice = choose(path, list(files), asked)
+        chosen |= {address: (kind, files[address]) for address, kind in choice.files.items()}
         described += choice.described_images
         if choice.unread:
             notices.append(f"Not read from {redact_address(path)}: {choice.unread}.")
     base = os.path.commonprefix([root.rstrip("/") + "/" for root in roots]).rpartition("/")[0] + "/"
     by_format: dict[str, list[File]] = {}
-    for address, kind in chosen.items():
-        by_format.setdefault(kind, []).append(File(address, without_query(address).removeprefix(base), stamps[address]))
+    for address, (kind, file) in chosen.items():
+        name = (plain := without_query(address)).removeprefix(base)
+        partition = file.partition or partition_of(plain, name)
+        by_format.setdefault(kind, []).append(replace(file, name=name, partition=partition))
     shards = []
     for kind, group in by_format.items():
         size = FORMATS[kind].files_per_shard
         shards += [Shard(kind, group[start : start + size]) for start in range(0, len(group), size)]
     return Listing(shards, notices, described)
+
+
+def _of_split(path: str, options: InputOptions) -> tuple[str, dict[str, str], bool]:
+    root, addresses = files_of_split(path, options)
+    return root, _expand(root)[1] if addresses == [root] else dict.fromkeys(addresses, ""), False
+
+
+def _with_zips_opened(files: dict[str, File]) -> dict[str, File]:
+    """Beside loose images or tables, a zip is more often a copy of them, or what their cells name."""
+    zips = [address for address in files if address.lower().endswith(".zip")]
+    if not zips or has_rows(list(files)):
+        return files
+    members = {name: File(name, "", stamp) for address in zips for name, stamp in _expand(address)[1].items()}
+    return {address: file for address, file in files.items() if address not in zips} | members
 
 
 def _expand(path: str) -> tuple[str, dict[str, str], bool]:
@@ -60,7 +82,11 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
     address = resolve(path)
     try:
         store, inner = locate(address)
-        if store.isfile(inner):
+        if without_query(address).lower().endswith(".zip") and store.isfile(inner):
+            if is_web(address):
+                raise UsageError(f"input.path: download {redact_address(address)} first; a zip is not read over HTTP")
+            store, inner = locate(address := f"{address}/")
+        elif store.isfile(inner):
             return (
                 without_query(address).rpartition("/")[0],
                 {address: "" if is_web(address) else _stamp(store.info(inner))},
@@ -78,14 +104,15 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
             found = dict(_glob(store, pattern)) if root != inner else {}
         found = {name: found[name] for name in sorted(found) if not _is_clutter(name[len(root) :])}
         if not found:
-            raise UsageError(f"input.path: {redact_address(path)} matches no file{_neighbours(store, root)}")
+            hint = "; for a dataset on the hub, set input.split" if may_be_on_the_hub(path) else ""
+            raise UsageError(f"input.path: {redact_address(path)} matches no file{_neighbours(store, root)}{hint}")
     except UsageError:
         raise
     except Exception as error:  # each store's client has errors of its own
         raise UsageError(f"input.path: cannot list {redact_address(path)}: {redact(first_line(error))}") from None
     # The address as it was written keeps what the store leaves out of its own paths, such as the scheme.
     prefix = address[: address.rfind(inner)] if inner in address else f"{scheme_of(address)}://"
-    return prefix + root, {prefix + name: stamp for name, stamp in found.items()}, False
+    return (prefix + root).rstrip("/") or "/", {prefix + name: stamp for name, stamp in found.items()}, False
 
 
 def _stamp(info: dict[str, Any]) -> str:
@@ -119,7 +146,10 @@ def _raise(error: OSError) -> None:
 
 def _is_clutter(relative: str) -> bool:
     steps = relative.strip("/").split("/")
-    return any(step.startswith(".") or step == "__MACOSX" for step in steps) or steps[-1].lower() in _CLUTTER
+    return (
+        any(step.startswith(".") or step in _CLUTTER_FOLDERS for step in steps)
+        or _CLUTTER.fullmatch(steps[-1]) is not None
+    )
 
 
 def _neighbours(store: Any, path: str) -> str:

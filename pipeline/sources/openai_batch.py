@@ -13,7 +13,7 @@ _SETTINGS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")},
 }
 _NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "stream"}
-_DEFAULTS: dict[str, Any] = {"n": 1, "tool_choice": "none"}
+_DEFAULTS: dict[str, Any] = {"n": 1, "tool_choice": "auto"}
 
 
 def is_request(columns: dict[str, Any]) -> bool:
@@ -28,6 +28,8 @@ def unpack_request(row: Row, defaults: GenerationOptions) -> None:
         return
     columns["messages"] = body.pop("messages", None) or []
     given = {name: value for name, value in body.items() if value is not None}
+    if tools := given.pop("tools", None):
+        columns["tools"] = tools
     try:
         own = {_SETTINGS[name]: value for name, value in given.items() if name in _SETTINGS}
         own |= _structure(given.pop("response_format", None), row)

@@ -15,6 +15,9 @@ from stages.core.units import MIB
 class InputOptions(ColumnOptions):
     path: str | Annotated[list[str], Field(min_length=1)]
     format: Literal["auto", *FORMATS] = "auto"  # type: ignore[valid-type]
+    config: str | None = Field(None, min_length=1)
+    split: str | None = Field(None, min_length=1)
+    sheet: str | None = Field(None, min_length=1)
     limit: int | None = Field(None, ge=1)
     delimiter: str | None = Field(None, pattern=r'^[^"\r\n]$')
     quotes: bool = True

@@ -1,8 +1,10 @@
 """Streams a shard's rows, each with its id."""
 
 import hashlib
+import lzma
 import pkgutil
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterator
 
@@ -23,6 +25,9 @@ def read_shard(shard: Shard, reading: ReadOptions, skip: int = 0) -> Iterator[tu
                 if skip:
                     skip -= 1
                     continue
+                for name, value in file.partition:
+                    if row.columns.get(name) is None:
+                        row.columns[name] = value
                 arrange(row)
                 yield _id_of(row, id_column), row
         except MemoryError:
@@ -34,7 +39,9 @@ def read_shard(shard: Shard, reading: ReadOptions, skip: int = 0) -> Iterator[tu
             ValueError,
             EOFError,
             OverflowError,
-            NotImplementedError,
+            RuntimeError,  # as for an encrypted zip
+            lzma.LZMAError,
+            zipfile.BadZipFile,
             tarfile.TarError,
             zlib.error,
         ) as error:

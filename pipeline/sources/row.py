@@ -1,14 +1,20 @@
 """What readers take and give."""
 
-import gzip
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, Any
+
+import pyarrow as pa
+from fsspec.compression import compr
 
 from stages.core.errors import RowError
 from stages.core.generation import GenerationOptions
 from stages.io.address import locate, without_query
+
+CODECS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zstd": "zstd", "lz4": "lz4"}  # by ending
+_IN_ARROW = ("zstd", "lz4")  # for these, fsspec would need a package each
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,20 +22,26 @@ class File:
     address: str  # an absolute path or a URL
     name: str  # relative to the input's folder
     stamp: str = ""  # changes with the content, for an object that a store has listed
+    partition: tuple[tuple[str, Any], ...] = ()  # columns that all of its rows have, and that it does not hold
+    deleted: bytes = b""  # a bit for each row, which is set if its table has deleted the row
 
     @property
     def folder(self) -> str:
         return without_query(self.address).rpartition("/")[0] or "/"
 
+    def has_deleted(self, index: int) -> bool:
+        return index // 8 < len(self.deleted) and bool(self.deleted[index // 8] >> index % 8 & 1)
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         store, path = locate(self.address)
         with store.open(path, "rb") as stream:
-            yield (
-                cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
-                if self.name.lower().endswith(".gz")
-                else stream
-            )
+            if not (codec := CODECS.get(self.name.rpartition(".")[2].lower())):
+                yield stream
+            elif codec in _IN_ARROW:
+                yield io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(stream, "r"), codec))
+            else:
+                yield compr[codec](stream, mode="rb")
 
 
 @dataclass(frozen=True)

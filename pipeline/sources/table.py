@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stages.chat.image_references import VIDEO_ENDINGS
+from pipeline.sources.row import CODECS
+from stages.chat.image_references import IMAGE_ENDINGS, VIDEO_ENDINGS
+from stages.media.decode import is_svg
 
 
 @dataclass(frozen=True)
@@ -18,36 +20,42 @@ class SourceFormat:
     may_be_metadata: bool = False  # as metadata.csv beside images
 
 
-def _or_gzipped(*endings: str) -> tuple[str, ...]:
-    return (*endings, *(f"{ending}.gz" for ending in endings))
+def _or_compressed(*endings: str) -> tuple[str, ...]:
+    return (*endings, *(f"{ending}.{codec}" for ending in endings for codec in CODECS))
 
-
-_IMAGES = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm pdf"
 
 FORMATS = {
-    "images": SourceFormat("pipeline.sources.readers.images:read_image", tuple(_IMAGES.split()), files_per_shard=4096),
+    # An SVG is taken for an image so that its error names it.
+    "images": SourceFormat("pipeline.sources.readers.images:read_image", IMAGE_ENDINGS, is_svg, files_per_shard=4096),
     "videos": SourceFormat("pipeline.sources.readers.images:read_video", VIDEO_ENDINGS, files_per_shard=4096),
-    "csv": SourceFormat("pipeline.sources.readers.delimited:read_csv", _or_gzipped("csv"), may_be_metadata=True),
-    "tsv": SourceFormat("pipeline.sources.readers.delimited:read_tsv", _or_gzipped("tsv"), may_be_metadata=True),
+    "csv": SourceFormat("pipeline.sources.readers.delimited:read_csv", _or_compressed("csv"), may_be_metadata=True),
+    "tsv": SourceFormat("pipeline.sources.readers.delimited:read_tsv", _or_compressed("tsv"), may_be_metadata=True),
     "jsonl": SourceFormat(
-        "pipeline.sources.readers.json_rows:read_json", _or_gzipped("jsonl", "ndjson"), may_be_metadata=True
+        "pipeline.sources.readers.json_rows:read_json", _or_compressed("jsonl", "ndjson"), may_be_metadata=True
     ),
     "json": SourceFormat(
         "pipeline.sources.readers.json_rows:read_json",
-        _or_gzipped("json"),
+        _or_compressed("json"),
         starts=lambda head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")) and not _is_tar(head),
-        priority=1,
+        priority=2,
     ),
-    "urls": SourceFormat("pipeline.sources.readers.text:read_urls", _or_gzipped("txt"), priority=2),
+    "urls": SourceFormat("pipeline.sources.readers.text:read_urls", _or_compressed("txt"), priority=3),
     "parquet": SourceFormat(
         "pipeline.sources.readers.parquet:read_parquet",
         ("parquet", "pq"),
         starts=lambda head: head.startswith(b"PAR1"),
         may_be_metadata=True,
     ),
+    "arrow": SourceFormat(
+        "pipeline.sources.readers.arrow:read_arrow",
+        ("arrow", "arrows", "feather", "ipc"),
+        starts=lambda head: head.startswith((b"ARROW1", b"\xff\xff\xff\xff")),
+        priority=1,
+    ),
+    "excel": SourceFormat("pipeline.sources.readers.excel:read_excel", ("xlsx", "xlsm"), priority=4),
     "webdataset": SourceFormat(
         "pipeline.sources.readers.webdataset:read_webdataset",
-        ("tar", "tar.gz", "tgz"),
+        (*_or_compressed("tar"), "tgz"),
         starts=lambda head: _is_tar(head),
     ),
 }

@@ -15,7 +15,7 @@ from stages.chat.image_references import pictures_in
 from stages.chat.layouts import parse_chat
 from stages.core.errors import RowError
 from stages.core.record import Fingerprint, Picture, Record
-from stages.io.address import redact, redact_widely, resolve, scheme_of
+from stages.io.address import locate, redact, redact_widely, resolve, scheme_of
 
 NO_FINGERPRINT = "0" * 32
 
@@ -73,9 +73,19 @@ def _local_files(row: Row, chat: str | None, images: list[str], root: str) -> li
 def _stamp(path: str) -> str:
     try:
         status = os.stat(path)
+    except NotADirectoryError:
+        return _stamp_in_zip(path)
     except (OSError, ValueError):
         return "absent"
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"  # unlike mtime, ctime cannot be set back
+
+
+def _stamp_in_zip(address: str) -> str:
+    try:
+        store, path = locate(address)
+        return "{size}:{CRC}".format_map(store.info(path))
+    except (OSError, KeyError):
+        return "absent"
 
 
 def _hash(data: bytes) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import Field
 
-from stages.chat.image_placement import Break, ImageSlot, UnplacedChat
+from stages.chat import unused_media
+from stages.chat.image_placement import Break, ImageSlot, Turn, UnplacedChat
 from stages.chat.image_references import as_clip, pictures_in
-from stages.chat.layouts import parse_chat
+from stages.chat.layouts import parse_chat, parse_tools
 from stages.chat.prompt import Prompt, PromptOptions
 from stages.core.conversation import Span
 from stages.core.errors import RowError
@@ -53,6 +54,8 @@ class ColumnOptions(Options):
     def video_columns(self, names: Collection[str]) -> list[str]:
         if self.videos is not None:
             return [self.videos] if isinstance(self.videos, str) else self.videos
+        if self.images == []:
+            return []
         return [name for name in ("videos", "video") if name in names and name not in (self.id, self.images)]
 
     def media_columns(self, names: Collection[str]) -> list[str]:
@@ -81,7 +84,10 @@ class Compose:
         self._check_count(sum(map(len, images.values())))
         for_marker: list[Picture] = []
         if chat_column:
-            draft = parse_chat(columns[chat_column], root)
+            draft = parse_chat(columns[chat_column], root, parts_alone=self._columns.images == [])
+            if isinstance(system := others.get("system"), str) and system.strip() and not _has_system_turn(draft):
+                draft.turns.insert(0, Turn("system", [Span(system)], may_hold_markers=False))
+            record.is_chat, record.tools = True, _plain_tools(others.get("tools"))
             if name := self._columns.reference_turn:
                 record.input = _as_json(others | _take_reference(draft, name, others))
             unplaced = _unplaced(draft, images, from_config=False)
@@ -106,6 +112,10 @@ class Compose:
             raise RowError("image_count", "prompt.raw must place all of a row's images by column, or all by marker")
         record.images += for_marker
         self._check_count(len(record.images))
+        if self._columns.images is None:
+            unused_media.check_columns(record, others)
+        if self._columns.images != []:
+            unused_media.check_markers(record, any(map(_NUMBERED_COLUMN.fullmatch, image_columns)))
         if not all(message.parts for message in record.messages):
             raise RowError("empty_prompt", "the prompt is empty for this row, and the row has no image")
         if _SURROGATE.search("".join([record.input, *(turn.text + turn.reasoning for turn in record.messages)])):
@@ -114,6 +124,14 @@ class Compose:
     def _check_count(self, images: int) -> None:
         if images > (limit := self._columns.max_images):
             raise RowError("too_many_images", f"the row has {images:,} images, over {limit:,} (input.max_images)")
+
+
+def _has_system_turn(draft: UnplacedChat) -> bool:
+    return any(turn.role == "system" for turn in draft.turns)
+
+
+def _plain_tools(cell: Any) -> list[dict[str, Any]]:
+    return json.loads(json.dumps(parse_tools(cell), default=str)) if cell == cell and cell else []
 
 
 def _take_reference(draft: UnplacedChat, name: str, others: dict[str, Any]) -> dict[str, str]:

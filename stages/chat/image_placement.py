@@ -42,6 +42,18 @@ class Turn:
     may_hold_markers: bool = True
     reasoning: str = ""
 
+    def place_own(self, media: list[Picture], is_video: bool) -> None:
+        """At the turn's bare parts or markers, if it has one for each, and else before its text."""
+        if not media:
+            return
+        slot, marker = (VideoSlot(), _VIDEO_MARKER) if is_video else (ImageSlot(), _MARKER)
+        items = list(_cut(self.items, marker, lambda _: slot, False)) if self.may_hold_markers else self.items
+        if items.count(slot) == len(media):
+            waiting = iter(media)
+            self.items = [next(waiting) if item == slot else item for item in items]
+        else:
+            self.items = [*media, *(item for item in self.items if item != Span(""))]
+
 
 @dataclass
 class UnplacedChat:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,16 @@ from urllib.parse import unquote_to_bytes
 from stages.chat.cells import structured
 from stages.core.errors import RowError
 from stages.core.record import Picture
-from stages.io.address import resolve, without_query
+from stages.io.address import is_web, resolve, scheme_of, without_query
 
 # The first bytes of a JPEG, PNG, GIF, WebP, TIFF, BMP, PDF, and AVIF or HEIC, in base64. A file's name has a dot.
-_BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|Qk|JVBERi|AAAA.GZ0eX)[^.]{40,}")
+BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|Qk|JVBERi|AAAA.GZ0eX)[^.]{40,}")
 _LONGEST_ADDRESS = 2**16
+_NO_SCHEME = re.compile(r"//[\w-]+[.:][\w.:-]+/")  # as a web page writes its images' addresses
+IMAGE_ENDINGS = (
+    *("jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "tif", "tiff"),
+    *("avif", "heic", "heif", "jp2", "ppm", "pgm", "pbm", "pdf"),
+)
 VIDEO_ENDINGS = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "mts", "flv", "ogv", "wmv", "3gp")
 
 
@@ -53,14 +59,24 @@ def picture_in(value: Any, root: str) -> Picture | None:
     if value[:5].lower() == "data:":
         header, _, body = value.partition(",")
         return from_base64(body) if header.lower().endswith(";base64") else Picture(data=_unescaped(body))
-    if _BARE_BASE64.fullmatch(value):
+    if BARE_BASE64.fullmatch(value):
         return from_base64(value)
     if len(value) > _LONGEST_ADDRESS or "\0" in value:
         raise RowError("bad_image_cell", "the cell is neither an address nor an image in base64")
     try:
-        return Picture(resolve(value, root), is_video=_names_a_clip(value)) if value else None
+        return Picture(_address(value, root), is_video=_names_a_clip(value)) if value else None
     except ValueError:
         raise RowError("bad_url", "the image's address is not valid") from None
+
+
+def _address(reference: str, root: str) -> str:
+    """A local file that has the very name comes before any other reading of it."""
+    address = resolve(reference, root)
+    if _NO_SCHEME.match(reference) and (is_web(root) or not os.path.exists(address)):
+        return f"{scheme_of(root) if is_web(root) else 'https'}:{reference}"
+    if "\\" in reference and "://" not in reference and not os.path.exists(address):
+        return resolve(reference.replace("\\", "/"), root)
+    return address
 
 
 def as_clip(picture: Picture) -> Picture:

@@ -1,6 +1,7 @@
 """Makes the prompt of a conversation, with the checkpoint's own template."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from stages.core.conversation import ImagePart, Message, Part, Span, Text, count_images
 from stages.core.errors import RowError, UsageError
@@ -14,7 +15,7 @@ class Template(Protocol):
     marker: str  # what stands for one image in a prompt
     shows_images: bool
 
-    def chat(self, messages: list[Message]) -> str: ...
+    def chat(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str: ...
 
     def text(self, part: Text) -> str: ...
 
@@ -40,7 +41,7 @@ class Render:
                 raise UsageError(
                     "this checkpoint's chat template dropped the images: it has no place for any; use prompt.raw"
                 )
-            record.prompt = self._template.chat(record.messages)
+            record.prompt = self._template.chat(record.messages, record.tools)
             self._note_dropped_text(record)
             if (last := record.messages[-1]).role == "assistant":
                 trimmed = record.prompt == record.prompt.rstrip()
@@ -58,6 +59,8 @@ class Render:
         prompt = self._template.plain(record.prompt)
         if _PRINTED_LIST in prompt and not any(_PRINTED_LIST in message.text for message in record.messages):
             self._meter.notice("The chat template printed a turn's parts as a Python list, and not as their text.")
+        if record.tools and record.prompt == self._template.chat(record.messages):
+            self._meter.notice("The chat template has no place for tools, so the model does not see the tools column.")
         for message in record.messages:
             if any(isinstance(part, Text) and part.text.strip() not in prompt for part in message.parts):
                 self._meter.notice(f"The chat template dropped or changed text of a {message.role} turn.")

@@ -1,7 +1,7 @@
 """A chat in our own types. Every input format is brought to these before a template sees it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
@@ -48,6 +48,11 @@ class Message:
     @property
     def text(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """As OpenAI has it. ShareGPT keeps the function's schema alone."""
+    return tool if "function" in tool else {"type": "function", "function": tool}
 
 
 def count_images(messages: list[Message]) -> int:

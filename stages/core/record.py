@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from stages.core.conversation import Message
 from stages.core.errors import RowError
@@ -84,6 +84,8 @@ class Record:
     fingerprint: Fingerprint | None = None
     failed_before: bool = False  # in an earlier run
     messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)  # function schemas, for the template
+    is_chat: bool = False  # the row brought its own
     raw: bool = False  # the one message is a whole prompt, for no chat template
     images: list[Picture] = field(default_factory=list)
     videos: list[Picture] = field(default_factory=list)

@@ -59,6 +59,7 @@ class Request:
     reply_start: str = ""
     candidates: list[Candidate] = field(default_factory=list)  # replies to rank, in place of generating one
     payload: Any = None  # for vLLM or a server, in its own form
+    tools: list[dict[str, Any]] = field(default_factory=list)  # for a server
     image_token_id: int | None = None
     image_key: bytes = b""  # a hash of all its images
     thinking: Thinking | None = None

@@ -17,6 +17,7 @@ from yarl import URL
 from stages.core.errors import RowError, first_line
 from stages.core.options import Options
 from stages.core.units import MIB
+from stages.io.address import LONG_HEADERS
 
 _AGENT = "panscan"
 _MAX_REDIRECTS = 10
@@ -96,6 +97,7 @@ class WebClient:
                 timeout=aiohttp.ClientTimeout(total=None),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 trust_env=not self._options.public_only,  # a proxy would look names up out of the guard's sight
+                **LONG_HEADERS,
             )
         return self._session
 

@@ -4,6 +4,7 @@ import io
 import re
 import struct
 import warnings
+from numbers import Real
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -14,14 +15,18 @@ from stages.core.errors import RowError, first_line
 from stages.core.meter import Meter
 from stages.core.options import Options
 from stages.core.record import Picture, Record
+from stages.core.request import Array
 from stages.core.units import MIB
 from stages.io.address import redact_address
+from stages.media.levels import has_16_bit_colour, take_low_bytes, to_8_bits
 from stages.media.pages import is_pdf, render_pdf_page, turn_to_page
 
 _CACHE_BYTES = 64 * MIB
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_SVG = re.compile(rb"(\xef\xbb\xbf)?\s*(<[?!](?!doctype html).*?)?<svg\b", re.DOTALL | re.IGNORECASE)
+_MOST_STRETCH = 8  # beyond this, a TIFF's two resolutions are taken for a mistake
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -70,14 +75,17 @@ class Decode:
         try:
             if is_pdf(data):
                 return render_pdf_page(data, picture.page, self._options.pdf_dpi, self._check_size)
-            image = Image.open(io.BytesIO(data), formats=self._formats)
-            turn_to_page(image, picture.page)
-            self._check_size(*image.size)
+            image = self._open(picture)
+            size, deep = _size_in_square_pixels(image), has_16_bit_colour(image)
+            self._check_size(*size or image.size)
             image.load()
             _scale_transparent_colour(image, data)
-            pixels = _upright(_on_white(image), turn := self._orientation(image))
+            pixels = _on_white(self._deep_colour(image, picture) if deep else self._grey_in_8_bits(image))
+            pixels = _upright(pixels, turn := self._orientation(image))
             plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
-            pixels.format = image.format if plain else None  # kept where any reader would find these same pixels
+            pixels = pixels.resize(size, Image.Resampling.BILINEAR) if size else pixels
+            # Kept where any reader would find these same pixels.
+            pixels.format = image.format if plain and not deep else None
             return pixels
         except RowError:
             raise
@@ -87,6 +95,32 @@ class Decode:
             raise RowError("too_large", "there is not enough memory to decode it") from None
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
             raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
+
+    def _open(self, picture: Picture) -> Image.Image:
+        image = Image.open(io.BytesIO(picture.data or b""), formats=self._formats)
+        turn_to_page(image, picture.page)
+        return image
+
+    def _grey_in_8_bits(self, image: Image.Image) -> Image.Image:
+        if not image.mode.startswith(("I", "F")):
+            return image
+        grey = self._scaled(values := np.asarray(image))
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey)
+
+    def _deep_colour(self, image: Image.Image, picture: Picture) -> Image.Image:
+        if (high := np.asarray(image))[..., :3].max() >= 2**6:  # it uses over 14 bits
+            return image
+        take_low_bytes(low := self._open(picture))
+        colours = self._scaled((high.astype(np.uint16) << 8 | np.asarray(low))[..., :3])
+        return Image.fromarray(np.dstack([colours, high[..., 3:]]))
+
+    def _scaled(self, values: Array) -> Array:
+        scaled, by_values = to_8_bits(values)
+        if by_values:
+            self._meter.notice("Some images of over 8 bits were scaled by the range that their values use.")
+        return scaled
 
     def _orientation(self, image: Image.Image) -> object:
         try:
@@ -104,6 +138,10 @@ def is_heic(data: bytes) -> bool:
     return bool(_HEIC.match(data))
 
 
+def is_svg(data: bytes) -> bool:
+    return bool(_SVG.match(data[:4096]))
+
+
 def _register_heif() -> bool:
     try:
         import pillow_heif
@@ -117,6 +155,19 @@ def _upright(image: Image.Image, orientation: object) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if isinstance(orientation, int) and orientation in _TURNS else image
 
 
+def _size_in_square_pixels(image: Image.Image) -> tuple[int, int] | None:
+    """Of a TIFF whose two resolutions differ, as a fax's do. Pillow gives a TIFF's size as it is when upright."""
+    tags = getattr(image, "tag_v2", {})
+    across, down = (tags.get(tag) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+    if not isinstance(across, Real) or not isinstance(down, Real) or not (float(across) > 0 and float(down) > 0):
+        return None
+    ratio = float(across) / float(down)
+    if not 1.01 < max(ratio, 1 / ratio) <= _MOST_STRETCH:
+        return None
+    ratio = 1 / ratio if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else ratio
+    return round(image.width * max(1, 1 / ratio)), round(image.height * max(1, ratio))
+
+
 def _scale_transparent_colour(image: Image.Image, data: bytes) -> None:
     """Pillow brings a PNG's pixels to 8 bits, and leaves its transparent colour at the file's depth."""
     if image.format == "PNG" and (colour := image.info.get("transparency")) is not None:
@@ -128,12 +179,6 @@ def _scale_transparent_colour(image: Image.Image, data: bytes) -> None:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        values = np.asarray(image)
-        grey = ((values.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        return Image.fromarray(grey).convert("RGB")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")
@@ -145,6 +190,8 @@ def _what_else(data: bytes, reads_heic: bool) -> str:
         return "this is a HEIC image: install panscan's `heic` extra"
     if not data:
         return "the file is empty"
+    if is_svg(data):
+        return "this is an SVG drawing, which panscan does not render: convert it to PNG"
     if data[:256].lstrip().startswith(b"<"):
         return "this is an HTML or XML page, not an image"
     return "this is not an image in a format that panscan reads"

@@ -10,6 +10,7 @@ from typing import IO, Any
 from PIL import Image, TiffImagePlugin
 
 from stages.core.errors import RowError
+from stages.media.fonts import check_fonts
 
 _POINTS_PER_INCH = 72
 _MOST_CHARACTERS = 2**16  # of a page's text layer
@@ -46,11 +47,14 @@ def count_tiff_pages(stream: IO[bytes]) -> int:
 
 def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Callable[[int, int], None]) -> Image.Image:
     with _opened(io.BytesIO(data)) as document:
+        _refuse_xfa(document)
         document.init_forms()  # or the values in form fields are left out
         sheet = document[_index(page, len(document))]
         scale = dpi / _POINTS_PER_INCH
         check_size(*(math.ceil(side * scale) for side in sheet.get_size()))
-        return sheet.render(scale=scale).to_pil().convert("RGB")
+        pixels = sheet.render(scale=scale).to_pil().convert("RGB")
+        check_fonts(sheet, is_blank=pixels.getcolors(1) is not None)
+        return pixels
 
 
 def pdf_page_text(data: bytes, page: int | None) -> str:
@@ -64,6 +68,14 @@ def pdf_page_text(data: bytes, page: int | None) -> str:
 def turn_to_page(image: Image.Image, page: int | None) -> None:
     frames = _tiff_pages(image) if image.format == "TIFF" else [0]
     image.seek(frames[_index(page, len(frames))])
+
+
+def _refuse_xfa(document: Any) -> None:
+    """A form whose XFA only lies over real pages is rendered."""
+    import pypdfium2
+
+    if document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+        raise RowError("xfa_pdf", "the PDF is an XFA form, whose pages are a stand-in: print it to PDF from Acrobat")
 
 
 def _tiff_pages(image: Any) -> list[int]:

@@ -1,9 +1,9 @@
-"""Routes that make a loopback server a model hub with one repository."""
+"""Routes that make a loopback server a hub with one model, or one dataset."""
 
 import hashlib
 import json
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from tests.support.servers import status
 
@@ -35,6 +35,45 @@ class Hub:
         handler.reply(200, b"", {"Content-Length": len(content), "ETag": _hash(content), "X-Repo-Commit": COMMIT})
         if handler.command == "GET":
             self._send(handler, name, content)
+
+
+class DatasetHub:
+    """Likewise. `files` maps each path in the repository to its content."""
+
+    def __init__(self, repository, files):
+        self._repository, self._files = repository, files
+        folders = {str(folder) for name in files for folder in Path(name).parents} - {"."}
+        self._entries = [{"type": "directory", "path": name, "oid": "0"} for name in folders]
+        self._entries += [{"type": "file", "path": n, "size": len(c), "oid": _hash(c)} for n, c in files.items()]
+
+    def get(self, address):
+        url, api = urlsplit(address), f"/api/datasets/{self._repository}"
+        path = unquote(url.path)
+        if path.startswith(f"/datasets/{self._repository}/resolve/"):
+            if (content := self._files.get(path.split("/", 6)[6])) is not None:
+                return lambda handler: self._file(handler, content)
+        elif path.startswith(f"{api}/tree/"):
+            folder, deep = Path("/".join(path.split("/")[7:])), "recursive=true" in url.query.lower()
+            inside = [one for one in self._entries if folder in Path(one["path"]).parents[: None if deep else 1]]
+            if inside:
+                return json.dumps(inside).encode()
+        elif path.startswith(f"{api}/paths-info/"):
+            return self._paths_info
+        elif path == api or path.startswith(f"{api}/revision/"):
+            return json.dumps({"id": self._repository, "sha": COMMIT}).encode()
+        known = self._repository in path
+        return status(404, X_Error_Code="EntryNotFound" if known else "RepoNotFound", X_Repo_Commit=COMMIT)
+
+    def _paths_info(self, handler):
+        asked = handler.body["paths"] if isinstance(handler.body, dict) else parse_qs(handler.body.decode())["paths"]
+        handler.reply(200, json.dumps([one for one in self._entries if one["path"] in asked]).encode())
+
+    def _file(self, handler, content):
+        headers = {"ETag": _hash(content), "X-Repo-Commit": COMMIT}
+        if span := handler.headers.get("Range"):
+            first, last = span.removeprefix("bytes=").split("-")
+            return handler.reply(206, content[int(first) : int(last or len(content)) + 1], headers)
+        return handler.reply(200, content, headers)
 
 
 def _hash(content):

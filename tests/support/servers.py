@@ -20,7 +20,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(200, route)
 
     def do_POST(self):
-        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.body = body if "form" in self.headers.get("Content-Type", "") else json.loads(body)
         self.do_GET()
 
     def do_HEAD(self):

@@ -1,6 +1,5 @@
 """What a run must know of a cluster's machines before it starts: that there are enough, and that they see its files."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pipeline.planning.resources import Node, ResourceOptions, gpus_per_engine
 from pipeline.store.output import Output
 from stages.core.errors import UsageError, first_line
+from stages.io.address import locate
 
 
 def alive() -> list[Node]:
@@ -57,4 +57,9 @@ def _unreachable(address: str, claim: str, local_paths: list[str]) -> str | None
             return f"output.path, {output}"
     except (OSError, UsageError) as error:
         return f"output.path ({first_line(error)})"
-    return next((path for path in local_paths if not os.path.exists(path)), None)
+    return next((path for path in local_paths if not _exists(path)), None)
+
+
+def _exists(address: str) -> bool:
+    store, path = locate(address)
+    return store.exists(path)

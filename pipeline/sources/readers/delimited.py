@@ -7,7 +7,8 @@ from itertools import chain, islice, zip_longest
 from typing import Any, TextIO
 
 from pipeline.sources.options import InputOptions, ReadOptions
-from pipeline.sources.readers.text import NOT_UTF8, is_utf8, lines_of, opened, too_long
+from pipeline.sources.readers.shared_images import with_shared_images
+from pipeline.sources.readers.text import fault_in, lines_of, opened, too_long
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError
 
@@ -19,11 +20,11 @@ _ADDRESS = re.compile(r"://|\.(jpe?g|png|webp)$", re.IGNORECASE)
 
 
 def read_csv(file: File, reading: ReadOptions) -> Iterator[Row]:
-    return _read(file, reading, usual=",")
+    return with_shared_images(lambda: _read(file, reading, usual=","), reading.input)
 
 
 def read_tsv(file: File, reading: ReadOptions) -> Iterator[Row]:
-    return _read(file, reading, usual="\t")
+    return with_shared_images(lambda: _read(file, reading, usual="\t"), reading.input)
 
 
 def _read(file: File, reading: ReadOptions, usual: str) -> Iterator[Row]:
@@ -34,7 +35,7 @@ def _read(file: File, reading: ReadOptions, usual: str) -> Iterator[Row]:
         number = 0
         for line, cells in _records(text, options, usual):
             if header is None:
-                header = _header(cells, line)
+                header = header_in(cells, line)
                 continue
             if [cell.strip().lstrip("\ufeff") for cell in cells] == header:  # files that were joined
                 continue
@@ -48,8 +49,8 @@ def _read(file: File, reading: ReadOptions, usual: str) -> Iterator[Row]:
                 )
             stray = any(cell.strip() and not name for name, cell in zip_longest(header[1:], cells[1:], fillvalue=""))
             lacks_image = any(name in options.image_columns(header) for name in header[len(cells) :])
-            if not is_utf8("".join(cells)):
-                row.error = RowError("bad_text", f"line {line} of {file.name} {NOT_UTF8}")
+            if fault := fault_in("".join(cells)):
+                row.error = RowError("bad_text", f"line {line} of {file.name} {fault}")
             elif stray or lacks_image:
                 misfit = f"has {len(cells)} cell(s), and the header names {sum(map(bool, header))}"
                 if stray and number == 1:
@@ -85,8 +86,8 @@ def _records(text: TextIO, options: InputOptions, usual: str) -> Iterator[tuple[
         start += 1
     else:
         return
-    if not is_utf8(first) and not options.header:
-        raise ValueError(f"it {NOT_UTF8}")
+    if (fault := fault_in(first)) and not options.header:
+        raise ValueError(f"it {fault}")
     delimiter = delimiter or _delimiter(first, usual)
     padded = f"{delimiter} " in _QUOTED.sub("", first) and not options.header
     quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
@@ -117,7 +118,7 @@ def _delimiter(header: str, usual: str) -> str:
     return most
 
 
-def _header(cells: list[str], line: int) -> list[str]:
+def header_in(cells: list[str], line: int) -> list[str]:
     names = [cell.strip() for cell in cells]
     if any(map(_ADDRESS.search, names)):
         raise ValueError(f"line {line} holds an image's address, not a header; name the columns in input.header")

@@ -10,8 +10,6 @@ from pipeline.sources.row import File, Row
 from stages.core.errors import RowError
 from stages.core.units import MIB
 
-NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8"
-
 
 @contextmanager
 def opened(file: File) -> Iterator[TextIO]:
@@ -31,11 +29,14 @@ def lines_of(text: TextIO, limit: int) -> Iterator[str | None]:
             line = text.readline(MIB)
 
 
-def is_utf8(text: str) -> bool:
+def fault_in(text: str) -> str | None:
+    """Why it cannot be used, as the end of a sentence."""
     try:
-        return "\0" not in text and (text.isascii() or bool(text.encode()))
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
-        return False
+        return "is not UTF-8 text; save the file as UTF-8"
+    return "holds a NUL character; remove it or, if this is UTF-16, save the file as UTF-8" if "\0" in text else None
 
 
 def too_long(limit: int) -> str:
@@ -50,8 +51,8 @@ def line_rows(file: File, text: TextIO, limit: int) -> Iterator[tuple[Row, str]]
             row.error = RowError("too_large", f"{row.place} {too_long(limit)}")
         elif not (line := line.strip().lstrip("\ufeff")):  # files that were joined keep their byte-order marks
             continue
-        elif not is_utf8(line):
-            row.error = RowError("bad_text", f"{row.place} {NOT_UTF8}")
+        elif fault := fault_in(line):
+            row.error = RowError("bad_text", f"{row.place} {fault}")
         yield row, line or ""
 
 

@@ -12,7 +12,7 @@ from stages.core.errors import RowError, UsageError, first_line
 from stages.core.meter import Meter
 from stages.engines.openai.refusals import refusal_in
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.io.address import redact, redact_address
+from stages.io.address import LONG_HEADERS, redact, redact_address
 from stages.io.http import retry_after
 from stages.io.retry import with_retries
 
@@ -97,5 +97,6 @@ class Client:
                 headers={"Authorization": f"Bearer {self._key}"} if self._key and not self._url.user else {},
                 timeout=aiohttp.ClientTimeout(total=self._timeout),
                 trust_env=True,
+                **LONG_HEADERS,
             )
         return self._session

@@ -1,6 +1,7 @@
 """The engine's generating half: a request for each row, and a reply from whatever the server answers."""
 
 import asyncio
+import json
 import re
 from statistics import fmean
 from typing import Any
@@ -17,7 +18,7 @@ from stages.engines.openai.client import Client, RefusedError
 from stages.engines.openai.schemas import checked, response_format
 from stages.engines.options import ModelOptions
 
-_ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls")
 _CUT = ("length", "max_tokens", "model_length")
 _TRIAL_TOKENS = 16
 _DISPENSABLE = ("temperature", "top_p", "seed", "stop")  # we apply stop strings ourselves
@@ -30,6 +31,7 @@ class _Message(BaseModel):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class _Token(BaseModel):
@@ -121,6 +123,9 @@ class ServedEngine(BaseEngine):
             raise RowError("bad_answer", f"the answer is not a chat completion: {start}", retryable=True) from None
         choice, usage = answer.choices[0], answer.usage or _Usage()
         message = choice.message or _Message()
+        if message.tool_calls:  # a model that we run ourselves writes its calls into its text too
+            calls = json.dumps([call.get("function") for call in message.tool_calls], ensure_ascii=False)
+            message.content = f"{message.content or ''}\n{calls}"
         reasoning = (message.reasoning or message.reasoning_content or "").strip() or None
         reason, text = self._finish_reason(choice, message), message.content or ""
         if stops := [text.index(stop) for stop in options.stop if stop in text]:  # the server kept it, or ran past it
@@ -141,6 +146,7 @@ class ServedEngine(BaseEngine):
         body = {
             "model": self._model.name,
             "messages": request.payload,
+            "tools": request.tools or None,
             "max_tokens": options.max_new_tokens,
             "temperature": options.temperature,
             "top_p": options.top_p if options.temperature else None,

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from stages.core.cache import SizedCache
-from stages.core.conversation import Text
+from stages.core.conversation import Text, wrapped_tool
 from stages.core.errors import RowError
 from stages.core.generation import GenerationOptions
 from stages.core.record import Picture, Record
@@ -47,7 +47,7 @@ class Messages:
             messages.append({"role": message.role, "content": parts[0]["text"] if one_text else parts})
             messages[-1] |= {"reasoning_content": message.reasoning} if message.reasoning else {}
         record.prompt = "\n".join(lines)
-        record.request = Request(record.id, [], options, payload=messages)
+        record.request = Request(record.id, [], options, payload=messages, tools=list(map(wrapped_tool, record.tools)))
 
     def _images(self, picture: Picture) -> list[dict[str, Any]]:
         whole, *crops = ({"type": "image_url", "image_url": {"url": self._uri(view)}} for view in views_of([picture]))

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.loading import load_config
-from pipeline.sources.readers import json_rows
+from pipeline.sources.readers import json_stream
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl
 from tests.support.inputs import gist, read
@@ -123,7 +123,10 @@ def test_a_tsv_with_no_header_and_bare_quotes(tmp_path):
         ("a.json", json.dumps({"data": ROWS}), "one JSON object"),
         ("a.tar", b"not a tar" * 100, "cannot read"),
         ("a.parquet", b"PAR1 and no more", "cannot read"),
-        ("a.xlsx", b"PK\x03\x04", "cannot tell the format"),
+        ("a.xlsx", b"PK\x03\x04", "cannot read .* as excel"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
+        ("a.bin", b"\0\1", "cannot tell the format"),
+        ("a.csv", "id,ques\0tion\n1,q\n", "holds a NUL"),
     ],
     ids=lambda value: value if len(value) < 30 and isinstance(value, str) else "",
 )
@@ -188,8 +191,8 @@ JSON = st.recursive(
 @given(st.lists(JSON, max_size=6), st.sampled_from([None, 1]), st.integers(1, 40))
 def test_an_array_gives_the_items_that_json_gives_wherever_the_reads_end(items, indent, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
-        found = json_rows._Items(io.StringIO(json.dumps(items, indent=indent)), 10**6)
+        patch.setattr(json_stream, "_CHUNK", chunk)
+        found = json_stream.Items(io.StringIO(json.dumps(items, indent=indent)), 10**6)
         assert list(map(json.loads, found)) == items
 
 

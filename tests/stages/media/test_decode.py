@@ -5,10 +5,11 @@ import struct
 import sys
 import zlib
 
+import av
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from stages.core.apply import apply
 from stages.core.meter import Meter
@@ -66,12 +67,13 @@ def test_transparency_is_laid_on_white(mode, values, options, expected):
     ("data", "message"),
     [
         (b"", "empty"),
-        (b"<!doctype html><title>Gone</title>", "HTML"),
+        (b"<!doctype html><title>Gone</title><svg/>", "HTML"),
         (encoded(picture(1, (400, 300)), "JPEG")[:-2000], "damaged"),
         (encoded(PHOTO)[:-200], "damaged"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
+        (b'<?xml version="1.0"?>\n<!-- a logo -->\n<svg xmlns="http://www.w3.org/2000/svg"/>', "SVG"),
     ],
-    ids=["empty", "html", "truncated jpeg", "truncated png", "postscript"],
+    ids=["empty", "html", "truncated jpeg", "truncated png", "postscript", "svg"],
 )
 def test_what_is_no_whole_image_fails_its_row(data, message):
     assert message in decode(data).message
@@ -140,6 +142,53 @@ def test_heic_is_decoded_upright_with_the_extra_and_names_it_without(monkeypatch
     assert np.abs(decode(data) - np.rot90(np.asarray(PHOTO), -1)).mean() < 10
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     assert "`heic` extra" in decode(data).message
+
+
+RAMP = np.tile(np.linspace(0, 1, 256), (4, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"),
+    [
+        ("float32", 0, 1),
+        ("float32", 0, 255),
+        ("float32", -3e4, 7),
+        ("uint16", 0, 255),
+        ("uint16", 0, 1023),
+        ("uint16", 0, 4095),
+        ("uint16", 0, 65535),
+        ("int32", -1000, 3000),
+        ("int32", 0, 2**30),
+    ],
+)
+def test_a_gradient_runs_from_black_to_white_whatever_range_its_samples_use(kind, low, high):
+    values = (low + RAMP * (high - low) + 0.5 * ("int" in kind)).astype(kind)
+    assert np.abs(decode(encoded(Image.fromarray(values), "TIFF")) - 255 * RAMP[..., None]).max() <= 1
+
+
+def test_floats_from_0_to_1_are_not_stretched_and_one_that_is_no_number_is_black():
+    values = np.array([[0.2, 0.4, np.nan, np.inf]], "float32")
+    assert decode(encoded(Image.fromarray(values), "TIFF"))[0, :, 0].tolist() == [51, 102, 0, 255]
+
+
+@pytest.mark.parametrize("codec", ["png", "tiff"])
+@pytest.mark.parametrize("most", [255, 4095, 65535])
+def test_colour_in_16_bits_is_scaled_by_its_range_too(codec, most):
+    colours = np.dstack([RAMP, 1 - RAMP, RAMP / 2])
+    writer = av.CodecContext.create(codec, "w")
+    writer.width, writer.height, writer.pix_fmt = 256, 4, "rgb48be" if codec == "png" else "rgb48le"
+    frame = av.VideoFrame.from_ndarray((colours * most).round().astype("uint16"), "rgb48le")
+    data = b"".join(map(bytes, [*writer.encode(frame), *writer.encode()]))
+    assert np.abs(decode(data) - 255 * colours).max() <= 1
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_fax_gets_square_pixels(orientation):
+    page = Image.new("1", (408, 196), 1)
+    ImageDraw.Draw(page).ellipse((102, 49, 306, 147), fill=0)
+    pixels = decode(encoded(page, "TIFF", dpi=(204, 98), compression="group4", tiffinfo={0x0112: orientation}))
+    rows, columns = np.nonzero(pixels[..., 0] < 128)
+    assert (pixels.shape[:2], np.ptp(rows)) == ((408, 408), pytest.approx(np.ptp(columns), abs=3))
 
 
 def test_too_many_pixels_are_refused_from_the_header_alone():

@@ -236,3 +236,10 @@ def test_a_password_in_a_url_is_sent_and_not_repeated(server):
     assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
     assert "hunter" not in failure.message
     assert "w=5" in failure.message
+
+
+def test_a_long_response_header_is_taken_from_an_images_server_and_from_a_tables(server):
+    server.routes["/a.png"] = status(200, b"pixels", Content_Security_Policy="x" * 9000)
+    server.routes["/a.jsonl"] = status(200, b'{"question": "q"}', Content_Security_Policy="x" * 9000)
+    (record,) = fetch_all([f"{server.url}/a.png"])
+    assert (record.images[0].data, list(read(f"{server.url}/a.jsonl"))) == (b"pixels", ["a.jsonl#line=1"])

@@ -3,7 +3,11 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
+from reportlab.pdfbase import pdfmetrics
+from reportlab.pdfbase.cidfonts import UnicodeCIDFont
+from reportlab.pdfbase.pdfdoc import PDFArray, PDFDictionary, PDFStream
 from reportlab.pdfgen.canvas import Canvas
 
 from tests.support.chats import picture
@@ -71,3 +75,32 @@ def test_a_cell_must_say_which_page_it_means(tmp_path):
     write_output(path, tmp_path / "out", {}, prompt=PROMPT)
     assert list(stored(tmp_path / "out")) == ["second"]
     assert {row["error"] for row in stored(tmp_path / "out", "errors").values()} == {"several_pages", "no_such_page"}
+
+
+@pytest.mark.parametrize(("text", "hidden"), [("\u4eca\u5929", False), ("No. 1: \u4eca", False), ("\u4eca", True)])
+def test_text_in_a_font_that_is_not_embedded_is_drawn_or_fails_its_row(tmp_path, text, hidden):
+    pdfmetrics.registerFont(UnicodeCIDFont("STSong-Light"))
+    page = Canvas(str(tmp_path / "a.pdf"), pagesize=(300, 100))
+    (line := page.beginText(20, 40)).setFont("STSong-Light", 32)
+    line.setTextRenderMode(3 if hidden else 0)
+    line.textOut(text)
+    page.drawText(line)
+    page.save()
+    write_output(tmp_path / "a.pdf", tmp_path / "out", {}, prompt=PROMPT, output_={"images": "embed"})
+    if failed := stored(tmp_path / "out", "errors"):  # on a machine with no such font
+        assert ("STSong-Light is not embedded" in failed["a.pdf#page=1"]["message"], hidden) == (True, False)
+    else:
+        end = round(2 * (20 + pdfmetrics.stringWidth(text, "STSong-Light", 32)))
+        assert (pixels(stored(tmp_path / "out")["a.pdf#page=1"])[:, end - 50 : end].min() < 128) != hidden
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_an_xfa_form_fails_unless_it_has_real_pages(tmp_path, dynamic):
+    page = Canvas(str(tmp_path / "a.pdf"))
+    page.drawString(20, 40, "Please wait")
+    page.setCatalogEntry("AcroForm", PDFDictionary({"Fields": PDFArray([]), "XFA": PDFStream(content=b"<xdp/>")}))
+    page._doc.Catalog.__NoDefault__ = [*page._doc.Catalog.__NoDefault__, "NeedsRendering"]
+    page._doc.Catalog.NeedsRendering = str(dynamic).lower()
+    page.save()
+    write_output(tmp_path / "a.pdf", tmp_path / "out", {}, prompt=PROMPT)
+    assert ["XFA" in row["message"] for row in stored(tmp_path / "out", "errors").values()] == [True] * dynamic

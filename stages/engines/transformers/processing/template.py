@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from stages.core.conversation import ImagePart, Message, Text, VideoPart, count_images
+from stages.core.conversation import ImagePart, Message, Text, VideoPart, count_images, wrapped_tool
 from stages.core.errors import RowError, UsageError, first_line
 from stages.core.thinking import Thinking
 from stages.engines.transformers import internals
@@ -32,13 +33,16 @@ class ChatTemplate:
         self.video_marker: str | None = None  # if the model takes clips
         self._as_strings: set[str] = set()  # the roles whose content the template takes only as one text
         self._find_forms()
+        self._wraps_tools = False
+        bare = {"name": _PROBE, "description": "x", "parameters": {"type": "object", "properties": {}}}
+        self._wraps_tools = _PROBE not in self._tried(Message("user", (Text.of("x"),)), tools=[bare])
         self.marker = self._wrapped(self.marker)
         token = getattr(processor, "video_token", None) if hasattr(processor, "video_processor") else None
         shown = token and str(token) in self._tried(Message("user", (VideoPart(), Text.of("x"))))
         self.video_marker = str(token) if shown else None
         self.thinking = self._thinking(*markers) if markers else None
 
-    def chat(self, messages: list[Message]) -> str:
+    def chat(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
         if not self._source:
             raise UsageError("this checkpoint has no chat template: give the whole prompt as prompt.raw")
         turns = list(map(self._turn, messages))
@@ -46,6 +50,7 @@ class ChatTemplate:
         continued = messages[-1].role == "assistant"
         if continued and not messages[-1].text.strip():  # an empty turn asks for a fresh reply
             turns, continued = turns[:-1], False
+        offered = [self._escaped(wrapped_tool(tool) if self._wraps_tools else tool) for tool in tools]
         try:
             prompt = self._processor.apply_chat_template(
                 turns,
@@ -53,7 +58,7 @@ class ChatTemplate:
                 chat_template=None if clips and self._processor.chat_template else self._source,
                 add_generation_prompt=not continued,
                 continue_final_message=continued,
-                **self._arguments,
+                **self._arguments | ({"tools": offered} if offered else {}),
             )
         except Exception as error:  # a template is a program of the checkpoint's
             raise RowError("template_refused", f"the chat template refuses this chat: {first_line(error)}") from None
@@ -80,9 +85,16 @@ class ChatTemplate:
         keys = self._reasoning_keys if message.reasoning else []
         return turn | {key: self.text(Text.of(message.reasoning)) for key in keys}
 
-    def _tried(self, *messages: Message) -> str:
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._escaped, value))
+        return self.text(Text.of(value)) if isinstance(value, str) else value
+
+    def _tried(self, *messages: Message, tools: Sequence[dict[str, Any]] = ()) -> str:
         try:
-            return self.chat(list(messages))
+            return self.chat(list(messages), tools)
         except (RowError, UsageError):
             return ""
 
