@@ -10,6 +10,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 
 WORKDIR /opt/panscan
 COPY pyproject.toml constraints.txt README.md ./
+COPY panscan panscan
 COPY pipeline pipeline
 COPY stages stages
 RUN useradd --create-home --uid 1000 ray

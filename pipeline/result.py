@@ -14,3 +14,5 @@ class RunResult:
     seconds: float
     ok: bool  # whether the failed rows are within max_failed_fraction, and the scores meet their thresholds
     scores: dict[str, float] = field(default_factory=dict)  # by metric
+    filtered: int = 0  # in skipped/
+    steps: dict[str, "RunResult"] = field(default_factory=dict)  # by name, for a job that has them

@@ -1,5 +1,6 @@
 """Prints text that came from users and models, which must not steer the terminal."""
 
+import json
 import os
 import re
 import sys
@@ -44,6 +45,10 @@ def visible(prompt: str) -> str:
 def say(text: str) -> None:
     """Progress, on standard error."""
     print(printable(text), file=progress_stream(), flush=True)
+
+
+def put_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
 
 
 def put(text: str = "") -> None:

@@ -1,14 +1,18 @@
 """The benchmarks' configs in configs/, each on the layout of its dataset."""
 
+import json
 import subprocess
 import sys
 
 import datasets
+import jsonschema
 import pytest
+import yaml
 
 from pipeline.config.loading import load_config
 from pipeline.evaluation.score import score
 from tests.support.chats import picture
+from tests.support.command import invoke
 from tests.support.echo import stored
 from tests.support.inputs import records_of
 from tests.support.outputs import write_output
@@ -87,3 +91,19 @@ def test_the_boards_are_the_same_each_time_and_fit_their_config(tmp_path):
     assert [(record.id, len(record.images), record.failure) for record in records] == [
         (f"board-0{n}", 1, None) for n in "01"
     ]
+
+
+def test_the_published_schema_is_current_takes_every_config_and_refuses_a_misspelt_key():
+    schema = json.loads((ROOT / "configs/schema.json").read_text())
+    assert json.loads(invoke("schema").stdout) == schema, "run: panscan schema > configs/schema.json"
+    for path in ROOT.glob("configs/*.yaml"):
+        jsonschema.validate(yaml.safe_load(path.read_text()), schema)
+    with pytest.raises(jsonschema.ValidationError, match="max_tokens"):
+        jsonschema.validate({"steps": [{"name": "a", "generation": {"max_tokens": 1}}]}, schema)
+
+
+@pytest.mark.real_weights
+@pytest.mark.parametrize(("name", "limit"), [("rewrite", 1), ("judge", 1), ("filter", 3)])
+def test_a_recipe_runs_as_it_is_on_the_examples(tmp_path, name, limit):
+    run = invoke("run", f"configs/{name}.yaml", f"input.limit={limit}", f"output.path={tmp_path}/out", cwd=ROOT)
+    assert (run.returncode, "1 of" in run.stderr, "0 failed" in run.stderr) == (0, True, True), run.stderr

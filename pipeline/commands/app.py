@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from pipeline.commands import check, compare, export, report, run, score, show, submit
+from pipeline.commands import check, compare, export, report, run, schema, score, show, submit
 from pipeline.errors import IncompleteError, RunFailedError
 from pipeline.terminal import say
 from stages.core.errors import UsageError
@@ -29,6 +29,7 @@ for command in (
     compare.compare,
     report.report,
     export.export,
+    schema.schema,
 ):
     app.command()(command)
 

@@ -5,9 +5,13 @@ from typing import Annotated
 import typer
 
 from pipeline.evaluation.compare import print_comparison
-from pipeline.store.output import Output
+from pipeline.store.several import open_outputs
 
 
-def compare(a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")]) -> None:
-    """Compare two scored runs, row by row."""
-    print_comparison(Output(a), Output(b))
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A")],
+    b: Annotated[str, typer.Argument(metavar="B")],
+    limit: Annotated[int, typer.Option(min=0, help="The most differing replies to print. 0 prints all.")] = 20,
+) -> None:
+    """Compare two runs, row by row: their scores, or else their replies."""
+    print_comparison(open_outputs(a), open_outputs(b), limit)

@@ -4,19 +4,21 @@ from typing import Annotated, Literal
 
 import typer
 
-from pipeline.commands.arguments import OutputPath
+from pipeline.commands.arguments import OutputPaths
 from pipeline.export import formats
 from pipeline.export.destination import Destination
-from pipeline.store.output import Output
+from pipeline.store.several import open_outputs
 
 Format = Literal[*formats.FORMATS]  # type: ignore[valid-type]
 
 
 def export(
-    output: OutputPath,
+    outputs: OutputPaths,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to write.")],
     kind: Annotated[Format | None, typer.Option("--format", help="By default, from DEST's ending.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist, edited ones too.")] = False,
+    template: Annotated[str | None, typer.Option(help="Of a caption, such as 'ohwx, {{ response }}'.")] = None,
 ) -> None:
     """Write the results in another tool's format."""
-    formats.export(Output(output), Destination(destination, overwrite), kind or formats.format_of(destination))
+    kind = kind or formats.format_of(destination)
+    formats.export(open_outputs(*outputs), Destination(destination, overwrite, template), kind)

@@ -6,7 +6,7 @@ import typer
 
 from pipeline.commands.arguments import OutputPath
 from pipeline.report.page import report as write_report
-from pipeline.store.output import Output
+from pipeline.store.several import open_outputs
 from pipeline.terminal import put
 
 
@@ -15,4 +15,4 @@ def report(
     other: Annotated[str | None, typer.Argument(metavar="[B]", help="A second run, to show beside it.")] = None,
 ) -> None:
     """Write a page of HTML about a run, or about two."""
-    put(write_report([Output(path) for path in (output, other) if path]))
+    put(write_report([open_outputs(path) for path in (output, other) if path]))

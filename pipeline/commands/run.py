@@ -6,7 +6,7 @@ from itertools import count
 
 import typer
 
-from pipeline.commands.arguments import Overwrite, Settings
+from pipeline.commands.arguments import Overwrite, Redo, Settings
 from pipeline.config.loading import load_config
 from pipeline.run import run as run_job
 from pipeline.store.manifest import Manifest
@@ -17,6 +17,7 @@ from pipeline.terminal import say
 def run(
     settings: Settings = None,
     overwrite: Overwrite = False,
+    redo: Redo = None,
 ) -> None:
     """Run a job, or what is missing of it."""
     config = load_config(settings or [])
@@ -25,7 +26,7 @@ def run(
     sigterms = count()  # only the first SIGTERM stops the run; a second would cut its clean-up short
     signal.signal(signal.SIGTERM, lambda *_: next(sigterms) or sys.exit(143))
     try:
-        result = run_job(config, overwrite=overwrite)
+        result = run_job(config, overwrite=overwrite, redo=redo)
     except (KeyboardInterrupt, SystemExit) as stop:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         again = " without --overwrite" if overwrite and _last_run(output) != before else ""

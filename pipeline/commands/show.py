@@ -10,7 +10,10 @@ import typer
 from pipeline.commands.arguments import OutputPath
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from pipeline.store.snapshot import consistently
+from pipeline.store.reading import consistently
+from pipeline.store.several import open_outputs
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.whole import Whole, shown_reply
 from pipeline.terminal import put, say, visible
 from stages.core.errors import UsageError
 
@@ -22,9 +25,9 @@ def show(
 ) -> None:
     """Print the results, or all about one row."""
     if row_id is None:
-        show_results(Output(output), limit)
+        show_results(open_outputs(output), limit)
     else:
-        show_row(Output(output), row_id)
+        show_row(open_outputs(output), row_id)
 
 
 def show_results(output: Output, limit: int) -> None:
@@ -40,34 +43,51 @@ def show_results(output: Output, limit: int) -> None:
 
 
 def show_row(output: Output, row_id: str) -> None:
-    put("\n".join(consistently([output], lambda rows: list(_row(rows, row_id)))))
+    put("\n".join(consistently([output], lambda rows: _row(rows, row_id))))
 
 
 def _results(output: Output, limit: int, notes: list[str]) -> Iterator[str]:
     manifest = Manifest.require(output)
-    results = output.rows("data", ["id", "response", "finish_reason"])
+    results = output.rows("data", ["id", "response", "responses", "finish_reason", "steps"])
     for row in islice(results, limit or None):
         yield row["id"] + ("" if row["finish_reason"] == "stop" else f"  [cut: {row['finish_reason']}]")
-        yield textwrap.indent(row["response"], "  ")
+        yield textwrap.indent(shown_reply(row), "  ")
     failures = output.rows("errors", ["id", "stage", "error", "message"])
     for row in islice(failures, limit or None):
         yield f"{row['id']}  [failed in {row['stage']}: {row['error']}]"
         yield textwrap.indent(row["message"], "  ")
     if next(results, None) or next(failures, None):
         notes.append("There are more rows: --limit 0 shows them all.")
+    if skipped := manifest.counts.get("filtered"):
+        notes.append(f"{skipped:,} row(s) were skipped by the filter.")
     if manifest.status != "finished":
         notes.append(f"The last run is not finished: its status is {manifest.status}.")
 
 
-def _row(output: Output, row_id: str) -> Iterator[str]:
+def _row(output: Snapshot, row_id: str) -> list[str]:
+    if lines := list(_found(output, row_id)):
+        return lines
+    some = ", ".join(row["id"] for row in islice(output.rows("data", ["id"]), 3))
+    raise UsageError(f"{output} has no row {row_id!r}" + (f"; its ids are like {some}" if some else ""))
+
+
+def _found(output: Snapshot, row_id: str) -> Iterator[str]:
+    if isinstance(output, Whole):
+        for name, step in output.steps.items():
+            yield from [f"== {name}", *lines, ""] if (lines := list(_found(step, row_id))) else []
+        return
+    if output.members:
+        yield from (line for member in output.members for line in _found(member, row_id))
+        return
     if row := output.find("data", row_id):
         yield from _result(row)
     elif row := output.find("errors", row_id):
         yield f"{row['id']} failed in {row['stage']}: {row['error']}" + (" (retryable)" if row["retryable"] else "")
         yield _section("Cause", row["message"])
+    elif row := output.find("skipped", row_id):
+        yield f"{row['id']} was skipped by the filter"
     else:
-        some = ", ".join(row["id"] for row in islice(output.rows("data", ["id"]), 3))
-        raise UsageError(f"{output} has no row {row_id!r}" + (f"; its ids are like {some}" if some else ""))
+        return
     if row["input"] != "{}":
         yield _section("Other columns", row["input"])
 
@@ -92,7 +112,7 @@ def _result(row: dict[str, Any]) -> Iterator[str]:
     yield _section(f"Prompt ({_tokens(row['prompt_tokens'])} with its images)", visible(row["prompt"]))
     if row.get("reasoning"):
         yield _section("Reasoning", row["reasoning"])
-    yield _section(f"Reply ({_tokens(row['completion_tokens'])}, ended by {row['finish_reason']})", row["response"])
+    yield _section(f"Reply ({_tokens(row['completion_tokens'])}, ended by {row['finish_reason']})", shown_reply(row))
 
 
 def _about(clip: dict[str, Any]) -> str:

@@ -1,8 +1,9 @@
-"""`panscan submit`: sends a job through Ray's Jobs API, uploading only the installed code and the config."""
+"""`panscan submit`: sends a job through Ray's Jobs API, uploading only the code and the config."""
 
 import asyncio
 import logging
 import os
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from pipeline.commands.arguments import Overwrite, Settings
+from pipeline.commands.arguments import Overwrite, Redo, Settings
+from pipeline.commands.shipping import ship
 from pipeline.config.loading import load_config, read_yaml
 from pipeline.config.model import Config
 from pipeline.errors import IncompleteError
@@ -29,12 +31,15 @@ def submit(
     runtime_env: Annotated[str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
     overwrite: Overwrite = False,
+    redo: Redo = None,
 ) -> None:
     """Send a job to a Ray cluster, and follow its log."""
-    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach))
+    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach, redo))
 
 
-def submit_job(config: Config, address: str, runtime_env: str | None, overwrite: bool, detach: bool) -> int:
+def submit_job(
+    config: Config, address: str, runtime_env: str | None, overwrite: bool, detach: bool, redo: str | None = None
+) -> int:
     """Returns the job's exit status."""
     settings, environment = _portable(config), read_yaml(runtime_env) if runtime_env else {}
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # the client would prefer these to its argument
@@ -46,6 +51,7 @@ def submit_job(config: Config, address: str, runtime_env: str | None, overwrite:
         for package in _PACKAGES:
             source = Path(__file__).parents[2] / package
             shutil.copytree(source, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
+        ship(config, settings, Path(folder))
         Path(folder, "job.yaml").write_text(
             yaml.safe_dump(settings, sort_keys=False)
         )  # key order matters in a JSON schema
@@ -54,7 +60,9 @@ def submit_job(config: Config, address: str, runtime_env: str | None, overwrite:
 
             client = JobSubmissionClient(address.rstrip("/"))
             job = client.submit_job(
-                entrypoint="python -m pipeline run job.yaml" + " --overwrite" * overwrite,
+                entrypoint="python -m pipeline run job.yaml"
+                + " --overwrite" * overwrite
+                + (f" --redo {shlex.quote(redo)}" if redo else ""),
                 runtime_env=environment | {"working_dir": folder},
             )
         except Exception as error:  # Ray's client raises many exception types

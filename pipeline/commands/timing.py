@@ -3,8 +3,8 @@
 import asyncio
 import time
 
+from pipeline.execution.chain import close_stages
 from pipeline.execution.job import Job
-from pipeline.execution.local import close_stages
 from pipeline.planning.resources import ResourcePlan
 from pipeline.terminal import put
 from stages.core.apply import apply_concurrently

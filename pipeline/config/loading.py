@@ -23,7 +23,7 @@ def load_config(arguments: list[str], defaults: dict[str, Any] | None = None) ->
     """`arguments` is an optional file, then overrides."""
     # An absent section is an empty one, so that the message names the very key that is missing.
     empty: dict[str, Any] = {name: {} for name, field in Config.model_fields.items() if _section(field)}
-    return _validated(empty | (defaults or {}) | {k: v for k, v in _given(arguments).items() if v is not None})
+    return validated(empty | (defaults or {}) | {k: v for k, v in _given(arguments).items() if v is not None})
 
 
 def load_evaluation(arguments: list[str], stored: dict[str, Any]) -> EvaluationOptions:
@@ -35,7 +35,9 @@ def load_evaluation(arguments: list[str], stored: dict[str, Any]) -> EvaluationO
     if isinstance(given := settings.get("evaluation") or {}, dict):
         # The thresholds of metrics that are left out go with them.
         given = stored["evaluation"] | ({"thresholds": {}} if "metrics" in given else {}) | given
-    return _validated(stored | {"evaluation": given}).evaluation
+    # Every key is set in a stored config, and a step would take that for its own choice.
+    names = [{"name": step["name"]} for step in stored.get("steps", ())]
+    return validated(stored | {"evaluation": given, "steps": names}).evaluation
 
 
 def _given(arguments: list[str]) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def _given(arguments: list[str]) -> dict[str, Any]:
     return settings
 
 
-def _validated(settings: dict[str, Any]) -> Config:
+def validated(settings: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -101,14 +103,16 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 def _value(key: str, text: str) -> Any:
     """A YAML value, except that a key for text takes it as typed: a prompt may hold `: `, ` #` or `{{`."""
-    field = dict(_fields(Config)).get(key)
+    field = dict(_fields(Config)).get(key.split(".", 2)[-1] if key.startswith("steps.") else key)
     kind = field.annotation if field else None
     kinds = (kind, *get_args(kind)) if get_origin(kind) in (Union, UnionType) else (kind,)
     if key == "input.delimiter" and text == r"\t":
         return "\t"
-    takes_texts = bool(field) and get_origin(kind) is tuple and key != "generation.choices"
-    takes_text = str in kinds or takes_texts
-    takes_list = takes_text and not set(kinds) <= {str, type(None), str | None}
+    takes_texts = (
+        bool(field) and get_origin(kind) is tuple and not key.endswith(("generation.choices", "examples", "steps"))
+    )
+    takes_text = str in kinds or takes_texts or key.rpartition(".")[2] == "filter"
+    takes_list = takes_texts or (str in kinds and not set(kinds) <= {str, type(None), str | None})
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if takes_text and not (quoted or text == "null" or (takes_list and text.startswith("["))):
         return text
@@ -122,6 +126,12 @@ def _value(key: str, text: str) -> Any:
 
 def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
+    if len(sections) > 1 and sections[0] == "steps":  # as steps.caption.prompt.user
+        steps = settings.get("steps")
+        named = [step for step in steps if isinstance(step, dict)] if isinstance(steps, list) else []
+        if not (found := [step for step in named if step.get("name") == sections[1]]):
+            raise UsageError(f"{key}: the config has no step called {sections[1]}")
+        settings, sections = found[0], sections[2:]
     for section in sections:
         if settings.get(section) is None:
             settings[section] = {}
@@ -131,7 +141,7 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _section(field: FieldInfo) -> type[BaseModel] | None:
-    kinds = (field.annotation, *get_args(field.annotation))
+    kinds = (field.annotation, *get_args(field.annotation)) if get_origin(field.annotation) is not tuple else ()
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
@@ -147,6 +157,10 @@ def _explain(problem: Any) -> tuple[str, str]:
     known = dict(_fields(Config))
     path = [str(step) for step in problem["loc"]]
     key = ".".join(path[: 3 if path[1:2] == ["second_try"] else 2])
+    if path[:1] == ["steps"]:
+        key = ".".join(path[:4])
+        if problem["type"] == "extra_forbidden":
+            return key, f"unknown key {key}"
     if problem["type"] == "extra_forbidden":
         elsewhere = [other for other in known if other.rpartition(".")[2] == path[-1]]
         longer = [other for other in known if other.startswith(key)]

@@ -2,18 +2,20 @@
 
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from pipeline.config.engine_keys import check_engine_keys
+from pipeline.config.steps import StepOptions, plain_settings
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.planning.resources import ResourceOptions
 from pipeline.sources.options import InputOptions
 from pipeline.store.output import OutputOptions
+from stages.chat.filters import Filter
 from stages.chat.prompt import PromptOptions
 from stages.core.generation import GenerationOptions
 from stages.core.options import Options
 from stages.engines.options import ModelOptions
-from stages.engines.table import ENGINES
+from stages.engines.table import ENGINES, FUNCTION
 from stages.media.decode import DecodeOptions
 from stages.media.fetch import FetchOptions
 from stages.media.pan_and_scan import PanAndScanOptions
@@ -22,7 +24,9 @@ from stages.media.video import VideoOptions
 
 class Config(Options):
     input: InputOptions
+    filter: Filter | None = None
     prompt: PromptOptions = PromptOptions()
+    steps: tuple[StepOptions, ...] = ()
     model: ModelOptions
     pan_and_scan: PanAndScanOptions = PanAndScanOptions()
     video: VideoOptions = VideoOptions()
@@ -43,13 +47,38 @@ class Config(Options):
             raise ValueError("prompt.assistant cannot go with generation.json_schema or generation.choices")
         return self
 
+    @model_validator(mode="after")
+    def _has_sound_steps(self) -> "Config":
+        names = [step.name for step in self.steps]
+        if names and self.prompt != PromptOptions():
+            raise ValueError("steps takes the place of prompt: give each step its own")
+        if len(set(map(str.lower, names))) < len(names):
+            raise ValueError("steps: two steps have the same name")
+        for step in self.steps:
+            try:
+                self.of_step(step)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                key = ".".join(["steps", step.name, *map(str, problem["loc"][:2])])
+                unknown = problem["type"] == "extra_forbidden"
+                raise ValueError(
+                    f"unknown key {key}" if unknown else f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+                ) from None
+        self.evaluation.check_names(names)
+        return self
+
+    def of_step(self, step: StepOptions) -> "Config":
+        """The plain job whose output is the step's folder."""
+        return Config.model_validate(plain_settings(self.model_dump(exclude_unset=True), step))
+
     @property
     def pools(self) -> ResourceOptions:
         """The resources to plan with. A server needs no GPU of ours, and one actor can keep it full."""
         if ENGINES[self.model.engine].loads_weights:
             return self.resources
         actors, queued = self.resources.engine_actors or 1, 2 * self.resources.concurrency
-        return self.resources.model_copy(update={"gpus_per_engine": 0, "engine_actors": actors, "max_batch": queued})
+        gpus = (self.model.engine == FUNCTION and self.resources.gpus_per_engine) or 0
+        return self.resources.model_copy(update={"gpus_per_engine": gpus, "engine_actors": actors, "max_batch": queued})
 
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""

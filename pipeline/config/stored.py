@@ -31,19 +31,24 @@ def resolved(config: Config) -> dict[str, Any]:
     if (adapter := config.model.adapter) and os.path.isdir(folder := os.path.expanduser(adapter)):
         settings["model"]["adapter"] = os.path.abspath(folder)
     settings["model"]["base_url"] = config.model.base_url and redact_address(config.model.base_url)
+    for model in (step["model"] for step in settings["steps"] if isinstance(step["model"], dict)):
+        model.update({"base_url": redact_address(model["base_url"])} if model.get("base_url") else {})
     return settings
+
+
+def shaping(settings: dict[str, Any]) -> dict[str, Any]:
+    """The values of the keys that shape a result."""
+    sections = {name: section for name, section in settings.items() if isinstance(section, dict)}
+    values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    return {key: value for key, value in values.items() if key.startswith(_CHANGE_RESULTS) and key not in _MAY_MOVE}
 
 
 def changed_keys(config: Config, stored: dict[str, Any]) -> dict[str, str]:
     """Each key that shapes a result and differs from the stored config's, with the difference in words."""
     # Validating fills in any key that was added since the folder was written.
-    then, now = Config.model_validate(stored).model_dump(mode="json"), resolved(config)
+    then, now = shaping(Config.model_validate(stored).model_dump(mode="json")), shaping(resolved(config))
     return {
-        f"{section}.{key}": f"{section}.{key} was {json.dumps(then[section][key])} and is now {json.dumps(value)}"
-        for section in now
-        if isinstance(now[section], dict)
-        for key, value in now[section].items()
-        if f"{section}.{key}".startswith(_CHANGE_RESULTS)
-        and f"{section}.{key}" not in _MAY_MOVE
-        and then[section][key] != value
+        key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"
+        for key, value in now.items()
+        if then[key] != value
     }

@@ -1,5 +1,6 @@
 """A row as the metrics see it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ class Case(NamedTuple):
     options: list[str]
     groups: list[str]
     failed: bool
+    samples: Sequence[str] = ()  # under `generation.n`
+    expected: dict[str, Any] | None = None  # a reference that is an object
+    row: dict[str, Any] | None = None  # its columns, with each step's reply
+    steps: dict[str, dict[str, Any]] | None = None  # what each made of it
 
 
 def references_in(cell: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""`panscan compare`: two scored runs, row by row."""
+"""`panscan compare`: two runs, row by row."""
 
 import json
 from collections.abc import Iterator
@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from pipeline.evaluation.intervals import Score, resampled_sums
 from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.scores import Scores, row_scores, tallies_in
+from pipeline.evaluation.side_by_side import side_by_side
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from pipeline.store.snapshot import consistently
+from pipeline.store.reading import consistently
 from pipeline.terminal import put
 from stages.core.errors import UsageError
 
@@ -56,15 +57,19 @@ def compare(a: Output, b: Output) -> Comparison:
     return Comparison({name: found for name, found in differences.items() if found}, notices)
 
 
-def print_comparison(a: Output, b: Output) -> None:
-    put("\n".join(consistently([a, b], lambda a, b: list(_lines(a, b)))))
+def print_comparison(a: Output, b: Output, limit: int = 20) -> None:
+    put("\n".join(consistently([a, b], lambda a, b: list(_lines(a, b, limit)))))
 
 
-def _lines(a: Output, b: Output) -> Iterator[str]:
-    comparison = compare(a, b)
-    for label, output in (("A", a), ("B", b)):
+def _lines(a: Output, b: Output, limit: int) -> Iterator[str]:
+    scores = [Scores.load(a), Scores.load(b)]
+    comparison = compare(a, b) if all(scores) else Comparison({}, [])
+    for label, output, own in zip("AB", (a, b), scores, strict=True):
         prompt, new = tokens_spent(output)
-        yield f"{label}: {output}: {prompt:,} prompt and {new:,} new tokens; {_scores_of(output).counts.text()}"
+        counts = own.counts.text() if own else "it has no scores"
+        yield f"{label}: {output}: {prompt:,} prompt and {new:,} new tokens; {counts}"
+    if not all(scores):
+        yield from side_by_side(a, b, limit)
     for name, found in comparison.metrics.items():
         yield (
             f"{name}: A {found.a:.3f}, B {found.b:.3f}, B - A {found.change.text('+')}; "
@@ -97,6 +102,7 @@ def _settings(output: Output) -> Iterator[tuple[str, Any]]:
     """The run's settings, without the `evaluation` keys, which do not affect its replies."""
     manifest = Manifest.require(output)
     settings = {name: section for name, section in manifest.config.items() if name != "evaluation"}
+    settings |= {f"steps.{step['name']}": step for step in settings.pop("steps", ())}
     for name, section in (settings | {"model_commit": manifest.model_commit}).items():
         if isinstance(section, dict):
             yield from ((f"{name}.{key}", value) for key, value in section.items())

@@ -8,6 +8,7 @@ from pipeline.evaluation.metrics import Floats
 
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**18
+_MOST_BAGS = 20_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,21 @@ class Score:
 
     def text(self, sign: str = "") -> str:
         return f"{self.value:{sign}.3f} ({self.low:{sign}.3f} to {self.high:{sign}.3f})"
+
+
+class Bags:
+    """Rows' tallies in bounded memory. Beyond so many, rows are dealt into bags, which are resampled in their place."""
+
+    def __init__(self) -> None:
+        self.sums: Floats = np.zeros((0, 0))
+        self.scored = 0
+        self._rows = 0
+
+    def add(self, tallies: Floats) -> None:
+        sums = np.zeros((min(_MOST_BAGS, self._rows + len(tallies)), tallies.shape[1]))
+        sums[: len(self.sums), : self.sums.shape[1]] = self.sums
+        np.add.at(sums, np.arange(self._rows, self._rows + len(tallies)) % _MOST_BAGS, tallies)
+        self.sums, self._rows, self.scored = sums, self._rows + len(tallies), self.scored + int(tallies.any(1).sum())
 
 
 def resampled_sums(tallies: list[Floats], seed: int) -> list[Floats]:

@@ -4,13 +4,8 @@ Each gives every row a few tallies, and makes a value of their sums over any set
 comparison need no second look at the text, and a corpus-wide metric is never averaged.
 """
 
-import math
-import os
-import pkgutil
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +16,8 @@ from pipeline.evaluation.choice import chosen
 from pipeline.evaluation.cider import cider
 from pipeline.evaluation.mmmu import mmmu
 from pipeline.evaluation.vqa import vqa_accuracy
-from stages.core.errors import UsageError, first_line
 
 Floats = NDArray[np.float64]
-_UNSCORED = (0, 0)
 
 
 def _ratio(sums: Floats) -> Floats:
@@ -37,14 +30,18 @@ class Metric:
     value: Callable[[Floats], Floats] = _ratio  # [sets, tallies] to [sets]
     row_value: Callable[[Floats], Floats] = _ratio
     lower_is_better: bool = False
+    by_field: bool = False  # where the reference is an object
+    needs_corpus: bool = False  # a row's tallies depend on the other rows
 
 
 def _mean_of(score: Callable[[str, list[str]], float]) -> Metric:
-    return Metric(lambda cases: [(score(case.reply, case.references), 1) for case in cases])
+    return Metric(lambda cases: [(score(case.reply, case.references), 1) for case in cases], by_field=True)
 
 
 def _error_rate(units: Callable[[str], Sequence[str]]) -> Metric:
-    return Metric(lambda cases: [text.edits(c.reply, c.references, units) for c in cases], lower_is_better=True)
+    return Metric(
+        lambda cases: [text.edits(c.reply, c.references, units) for c in cases], lower_is_better=True, by_field=True
+    )
 
 
 def _choice_tallies(case: Case) -> tuple[float, float, float]:
@@ -81,36 +78,17 @@ METRICS = {
     "anls": _mean_of(text.anls),
     "relaxed_accuracy": _mean_of(text.relaxed_accuracy),
     "multiple_choice": Metric(lambda cases: list(map(_choice_tallies, cases))),
-    "mmmu": Metric(lambda cases: [(score, 1) for score in mmmu(cases)]),
+    "mmmu": Metric(lambda cases: [(score, 1) for score in mmmu(cases)], needs_corpus=True),
     "cer": _error_rate(str.strip),
     "wer": _error_rate(str.split),
     "bleu": Metric(_bleu_tallies, _bleu, lambda tallies: _bleu(tallies, one_row=True)),
-    "cider": Metric(lambda cases: [(score, 1) for score in cider(cases)]),
+    "cider": Metric(lambda cases: [(score, 1) for score in cider(cases)], needs_corpus=True),
 }
 
 
+_A_MEAN = Metric(lambda _: ())
+
+
 def metric_named(name: str) -> Metric:
-    """A user's function is imported only when it is needed."""
-    return METRICS.get(name) or Metric(lambda cases: _users_tallies(name, cases))
-
-
-def import_metric(path: str) -> Any:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(path)
-    except Exception as error:  # importing runs the user's code
-        raise UsageError(f"evaluation.metrics: cannot import {path}: {first_line(error)}") from None
-
-
-def _users_tallies(path: str, cases: list[Case]) -> list[tuple[float, float]]:
-    function, tallies = import_metric(path), list[tuple[float, float]]()
-    for case in cases:
-        try:
-            score = function(case.reply, list(case.references))
-            tallies.append(_UNSCORED if score is None else (float(score), 1))
-            if not math.isfinite(tallies[-1][0]):
-                raise ValueError(f"it gave {score}")
-        except Exception as error:  # the user's code can fail in any way
-            raise UsageError(f"evaluation.metrics: {path} fails on the row {case.id}: {first_line(error)}") from None
-    return tallies
+    """How its tallies make a value. A field's is named as `anls/total`. Any that is not built in is a mean."""
+    return METRICS.get(name.partition("/")[0], _A_MEAN)

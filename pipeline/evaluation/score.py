@@ -1,88 +1,128 @@
 """`panscan score`, and the end of a run that has metrics."""
 
-import json
+import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from typing import IO
 
-import numpy as np
-
-from pipeline.evaluation.case import Case, references_in
-from pipeline.evaluation.intervals import Score, resampled_sums
-from pipeline.evaluation.metrics import METRICS, Floats, import_metric, metric_named
+from pipeline.evaluation.case import Case
+from pipeline.evaluation.cases import Cases
+from pipeline.evaluation.intervals import Bags, Score, resampled_sums
+from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
-from pipeline.evaluation.scores import Counts, Group, Scores
+from pipeline.evaluation.scores import Counts, Group, Scores, write_row_scores
+from pipeline.evaluation.tallying import Tallier
 from pipeline.store.lock import is_held
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import ROW_SCORES, SCORES, Output, is_read_only
 from pipeline.store.ownership import check_replaceable
-from pipeline.store.snapshot import Snapshot, consistently
+from pipeline.store.reading import consistently
+from pipeline.store.several import Several
+from pipeline.store.snapshot import Snapshot
 from pipeline.terminal import put
-from stages.chat.cells import as_text
-from stages.chat.choices import options_of
 from stages.core.errors import UsageError, first_line
+from stages.core.user_code import UserCode
 from stages.io.address import redact
 
 _MOST_GROUPS = 1000
 _PRINTED_GROUPS = 40
 
 
-def check_can_score(output: Output, options: EvaluationOptions) -> None:
+def check_can_score(output: Output, options: EvaluationOptions, steps: list[str]) -> None:
     """Raises before a run starts if its scoring would fail."""
-    for name in set(options.metrics) - METRICS.keys():
-        import_metric(name)
+    for name in options.metrics:
+        if options.is_users(name, steps):
+            UserCode.find(name, "evaluation.metrics").load()
     if options.metrics:
         check_replaceable(output, SCORES, ROW_SCORES)
 
 
 def score(output: Output, options: EvaluationOptions) -> Scores:
-    return consistently([output], partial(_score, options=options))
+    with tempfile.TemporaryFile() as rows:
+        return consistently([output], partial(_score, options=options, rows=rows))
 
 
-def _score(output: Snapshot, options: EvaluationOptions) -> Scores:
+class _Sums:
+    """Of all rows, or of one group."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self.bags = defaultdict[str, Bags](Bags)
+
+    def add(self, rows: list[int], cases: list[Case], tallies: dict[str, Floats], unreadable: list[bool]) -> None:
+        self.counts.update(rows=len(rows), failed=sum(cases[row].failed for row in rows))
+        self.counts.update(unreadable=sum(unreadable[row] for row in rows))
+        self.counts.update(few_references=sum(len(cases[row].references) < 4 for row in rows))
+        for name, values in tallies.items():
+            self.bags[name].add(values[rows])
+
+    def group(self, no_reference: int, seed: int) -> Group:
+        sums = resampled_sums([bags.sums for bags in self.bags.values()], seed)
+        metrics = {
+            name: Score.of(metric_named(name).value(own), bags.scored)
+            for (name, bags), own in zip(self.bags.items(), sums, strict=True)
+            if bags.scored
+        }
+        counts = Counts(failed=self.counts["failed"], unreadable=self.counts["unreadable"], no_reference=no_reference)
+        return Group(metrics=metrics, counts=counts)
+
+
+def _score(output: Snapshot, options: EvaluationOptions, rows: IO[bytes]) -> Scores:
     manifest = Manifest.require(output)
     whole_run = manifest.status == "finished"
-    if not whole_run and not is_held(output.source) and Manifest.require(output.source).status != "finished":
+    outputs = output.source.outputs if isinstance(output.source, Several) else [output.source]
+    if not whole_run and not any(map(is_held, outputs)) and Manifest.require(output.source).status != "finished":
         raise UsageError(
             f"the last run in {output} is {manifest.status}, so rows may be missing; run the job to its end"
         )
     check_replaceable(output.source, SCORES, ROW_SCORES)
     if not options.metrics:
         raise UsageError("evaluation.metrics is required, as in evaluation.reference=answer evaluation.metrics=anls")
-    cases, unscored = _read_cases(output, options)
-    members = {column: _members(cases, index, column) for index, column in enumerate(options.group_by)}
-    tallies = {name: np.array(metric_named(name).tallies(cases), float) for name in options.metrics}
-    if empty := [name for name, rows in tallies.items() if not rows.any()]:
-        hint = "; a reference must be a letter, or the text of one of evaluation.options"
-        raise UsageError(f"{empty[0]} could score no row" + (hint if empty[0] == "multiple_choice" else ""))
+    cases, tally, total = Cases(output, options), Tallier(options, manifest.steps), _Sums()
+    groups = {column: defaultdict[str, _Sums](_Sums) for column in options.group_by}
 
-    def group(rows: list[int], no_reference: int) -> Group:
-        own = {name: values[rows] for name, values in tallies.items()}
-        unreadable = int(own["multiple_choice"][:, 2].sum()) if "multiple_choice" in own else 0
-        counts = Counts(failed=sum(cases[row].failed for row in rows), unreadable=unreadable, no_reference=no_reference)
-        return Group(metrics=_scores(own, options.seed), counts=counts)
+    def chunks() -> Iterator[tuple[list[Case], dict[str, Floats]]]:
+        for chunk in cases:
+            tallies, unreadable = tally(chunk)
+            total.add(list(range(len(chunk))), chunk, tallies, unreadable)
+            for index, (column, by_value) in enumerate(groups.items()):
+                for value, members in _members(chunk, index, column, by_value).items():
+                    by_value[value].add(members, chunk, tallies, unreadable)
+            yield chunk, tallies
 
-    whole = group(list(range(len(cases))), unscored[None])
+    rows.seek(0)
+    rows.truncate()
+    write_row_scores(rows, chunks())
+    if empty := [name for name in options.metrics if not total.bags[name].scored]:
+        hints = ["a reference must be a letter, or the text of one of evaluation.options"] * (
+            empty[0] == "multiple_choice"
+        )
+        raise UsageError("; ".join([f"{empty[0]} could score no row", *hints, *tally.notices(empty[0])]))
+    whole = total.group(cases.unscored[None], options.seed)
     scores = Scores(
         metrics=whole.metrics,
         counts=whole.counts,
         groups={
-            column: {value: group(rows, unscored[column, value]) for value, rows in by_value.items()}
-            for column, by_value in members.items()
+            column: {
+                value: by_value[value].group(cases.unscored[column, value], options.seed) for value in sorted(by_value)
+            }
+            for column, by_value in groups.items()
         },
         evaluation=options,
         missed=_missed(whole.metrics, options.thresholds),
-        notices=_notices(whole.metrics, cases),
+        notices=_notices(options, total, tally, cases.skipped),
+        of_runs=manifest.run_id if isinstance(output.source, Several) else None,
     )
     if whole_run:
-        _save(scores, output.source, manifest.run_id, cases, tallies)
+        _save(scores, output.source, manifest.run_id, rows)
     else:
         scores.notices.append("A job is still writing. These scores are of its rows so far, and were not saved.")
         scores.missed = ["No threshold counts as met before the job has ended."] if options.thresholds else []
     return scores
 
 
-def _save(scores: Scores, output: Output, run_id: str, cases: list[Case], tallies: dict[str, Floats]) -> None:
+def _save(scores: Scores, output: Output, run_id: str, rows: IO[bytes]) -> None:
     """A new run writes its id to run.json before it removes scores, so checking the id twice catches stale ones."""
 
     def current() -> bool:
@@ -90,7 +130,7 @@ def _save(scores: Scores, output: Output, run_id: str, cases: list[Case], tallie
 
     try:
         if current():
-            scores.save(output, cases, tallies)
+            scores.save(output, rows)
             if current():
                 return
             output.remove(SCORES)
@@ -118,45 +158,13 @@ def print_scores(scores: Scores) -> None:
         put(line)
 
 
-def _read_cases(output: Output, options: EvaluationOptions) -> tuple[list[Case], Counter[tuple[str, str] | None]]:
-    """In the order of their ids, with the number of rows that have no reference, in all and in each group."""
-    cases, unscored, seen = [], Counter[tuple[str, str] | None](), {"id": None}
-    for row in chain(output.rows("data", ["id", "input", "response"]), output.rows("errors", ["id", "input"])):
-        columns = json.loads(row["input"])
-        seen.update(dict.fromkeys(columns))
-        columns.setdefault("id", row["id"])
-        groups = [as_text(columns.get(name)) for name in options.group_by]
-        if not (references := references_in(columns.get(options.reference))):
-            unscored.update([None, *zip(options.group_by, groups, strict=True)])
-            continue
-        try:
-            choices = options_of(columns, options.options) if options.options else []
-        except ValueError as error:
-            raise UsageError(f"evaluation.options: in the row {row['id']}, {error}") from None
-        cases.append(Case(row["id"], row.get("response", ""), references, choices, groups, "response" not in row))
-    for name, key in options.columns().items():
-        if name not in seen:
-            raise UsageError(f"{key} names the column {name}, which no row has; they have: {', '.join(seen)[:500]}")
-    if not cases:
-        raise UsageError(f"evaluation.reference: no row has an answer in {options.reference}")
-    return sorted(cases), unscored
-
-
-def _members(cases: list[Case], index: int, column: str) -> dict[str, list[int]]:
+def _members(cases: list[Case], index: int, column: str, known: dict[str, _Sums]) -> dict[str, list[int]]:
     members = defaultdict(list)
     for row, case in enumerate(cases):
         members[case.groups[index]].append(row)
-    if len(members) > _MOST_GROUPS:
-        raise UsageError(f"evaluation.group_by: {column} has {len(members):,} values, over {_MOST_GROUPS:,}")
-    return dict(sorted(members.items()))
-
-
-def _scores(tallies: dict[str, Floats], seed: int) -> dict[str, Score]:
-    return {
-        name: Score.of(metric_named(name).value(sums), scored)
-        for (name, rows), sums in zip(tallies.items(), resampled_sums(list(tallies.values()), seed), strict=True)
-        if (scored := int(rows.any(1).sum()))
-    }
+    if (count := len(members.keys() | known.keys())) > _MOST_GROUPS:
+        raise UsageError(f"evaluation.group_by: {column} has {count:,} values or more, over {_MOST_GROUPS:,}")
+    return members
 
 
 def _missed(metrics: dict[str, Score], thresholds: dict[str, float]) -> list[str]:
@@ -168,12 +176,12 @@ def _missed(metrics: dict[str, Score], thresholds: dict[str, float]) -> list[str
     return missed
 
 
-def _notices(metrics: dict[str, Score], cases: list[Case]) -> list[str]:
-    notices = [
-        f"{name} could not score {len(cases) - value.n:,} row(s), which are left out of it."
-        for name, value in metrics.items()
-        if value.n < len(cases)
-    ]
-    if "vqa_accuracy" in metrics and (few := sum(len(case.references) < 4 for case in cases)):
+def _notices(options: EvaluationOptions, total: _Sums, tally: Tallier, skipped: int) -> list[str]:
+    notices = [f"{skipped:,} row(s) that the scored step skipped are left out."] if skipped else []
+    for name in options.metrics:
+        left_out = total.counts["rows"] - total.bags[name].scored
+        notices += [f"{name} could not score {left_out:,} row(s), which are left out of it."] if left_out else []
+        notices += tally.notices(name)
+    if "vqa_accuracy" in options.metrics and (few := total.counts["few_references"]):
         notices.append(f"{few:,} row(s) have under 4 references, so their vqa_accuracy cannot reach 1.")
     return notices

@@ -1,16 +1,21 @@
 """`scores.json` and `scores.parquet`."""
 
 import json
-from typing import Any
+import shutil
+from collections.abc import Iterable
+from itertools import chain, starmap
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.evaluation.case import Case
 from pipeline.evaluation.intervals import Score
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
+from pipeline.store.manifest import Manifest
 from pipeline.store.output import LAST_SCORING, ROW_SCORES, SCORES, Output
 from pipeline.store.ownership import are_scores
 from pipeline.store.row_groups import write_tables
@@ -21,7 +26,7 @@ _FORMAT_VERSION = 1
 
 class Counts(BaseModel):
     failed: int  # scored, as empty replies
-    unreadable: int  # replies that name no one option
+    unreadable: int  # replies that name no one option or are no object, and verdicts that are no number
     no_reference: int = 0  # not scored
 
     def text(self) -> str:
@@ -40,6 +45,7 @@ class Scores(Group):
     evaluation: EvaluationOptions
     missed: list[str] = Field(default_factory=list)  # thresholds, in words
     notices: list[str] = Field(default_factory=list)
+    of_runs: str | None = None  # for several outputs, whose runs do not remove these scores
 
     @classmethod
     def load(cls, output: Output) -> "Scores | None":
@@ -47,24 +53,34 @@ class Scores(Group):
             return None
         try:
             if (scores := cls.model_validate_json(content)).format_version == _FORMAT_VERSION:
-                return scores
+                return scores if scores.of_runs in (None, Manifest.require(output).run_id) else None
         except ValidationError:
             pass
         raise UsageError(f"{output}/{SCORES} is damaged, or from a newer panscan; delete it, and run `panscan score`")
 
-    def save(self, output: Output, cases: list[Case], tallies: dict[str, Floats]) -> None:
-        columns: dict[str, Any] = {
-            name: [getattr(case, name) for case in cases] for name in ("id", "failed", "references")
-        }
-        for name, rows in tallies.items():
-            columns[name] = pa.array(metric_named(name).row_value(rows), mask=~rows.any(1))
-            columns[f"{name}_tallies"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
-        table = pa.table(columns)
+    def save(self, output: Output, rows: IO[bytes]) -> None:
+        """`rows` holds what `write_row_scores` wrote."""
         output.write(LAST_SCORING, self.evaluation.model_dump_json().encode())  # kept when stale scores are removed
         output.remove(SCORES)  # written last: it marks scores.parquet as complete
         with output.writing(ROW_SCORES) as file:
-            write_tables(file, [table], table.schema)
+            rows.seek(0)
+            shutil.copyfileobj(rows, file)
         output.write(SCORES, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+def write_row_scores(stream: IO[bytes], chunks: Iterable[tuple[list[Case], dict[str, Floats]]]) -> None:
+    tables = starmap(_table_of, chunks)
+    first = next(tables)
+    write_tables(stream, chain([first], tables), first.schema)
+
+
+def _table_of(cases: list[Case], tallies: dict[str, Floats]) -> pa.Table:
+    kinds = {"id": pa.string(), "failed": pa.bool_(), "references": pa.list_(pa.string())}
+    columns = {name: pa.array([getattr(case, name) for case in cases], kind) for name, kind in kinds.items()}
+    for name, rows in tallies.items():
+        columns[name] = pa.array(metric_named(name).row_value(rows), pa.float64(), mask=~rows.any(1))
+        columns[f"{name}_tallies"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+    return pa.table(columns)
 
 
 def last_settings(output: Output) -> dict[str, Any] | None:
@@ -77,11 +93,12 @@ def last_settings(output: Output) -> dict[str, Any] | None:
     return scores.evaluation.model_dump(mode="json") if (scores := Scores.load(output)) else None
 
 
-def row_scores(output: Output) -> pa.Table:
-    """In the order of their ids."""
+def row_scores(output: Output, ids: pa.Array | None = None) -> pa.Table:
+    """Of all rows or of these, in the order of their ids."""
     if not output.exists(ROW_SCORES):
         raise UsageError(f"{output} has no {ROW_SCORES}: run `panscan score` on it")
-    return pa.Table.from_batches(output.batches(ROW_SCORES))
+    batches = (b if ids is None else b.filter(pc.is_in(b["id"], ids)) for b in output.batches(ROW_SCORES))
+    return pa.Table.from_batches(batches).sort_by("id")
 
 
 def tallies_in(rows: pa.Table, name: str) -> Floats:

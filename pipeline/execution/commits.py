@@ -3,8 +3,9 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+from pipeline.execution.chain import by_step
 from pipeline.store import schema
 from pipeline.store.output import Output, OutputOptions
 from pipeline.store.versions import PartFormat
@@ -48,6 +49,20 @@ class PartBuffer(Generic[T]):
         return f"part-{self._run_id}-{self.parts:05}", blocks
 
 
+class Target(NamedTuple):
+    """Where one step's rows go."""
+
+    output: Output
+    options: OutputOptions
+    format: PartFormat
+
+
+def write_parts(targets: list[Target], name: str, records: list[Record]) -> float:
+    """Earlier steps first, so that no stored row was made from a reply that a kill has lost."""
+    steps = sorted(by_step(records).items())
+    return sum(write_part(targets[n].output, targets[n].options, name, own, targets[n].format) for n, own in steps)
+
+
 def write_part(
     output: Output, options: OutputOptions, name: str, records: list[Record], form: PartFormat = _CURRENT
 ) -> float:
@@ -60,8 +75,10 @@ def write_part(
             for part in form.outdated if form.outdated and output.exists(form.outdated[-1]) else ():
                 output.remove(part)
             output.write_part("data", name, results, form.columns)
-        if failures := [schema.error_row(record) for record in records if record.failure]:
+        if failures := [schema.error_row(record) for record in records if record.failure and not record.skipped]:
             output.write_part("errors", name, failures, schema.ERRORS)
+        if skipped := [schema.error_row(record) for record in records if record.skipped]:
+            output.write_part("skipped", name, skipped, schema.SKIPPED)
 
     with ThreadPoolExecutor(1, "write") as thread:  # the caller's may be in an event loop, as a notebook's is
         thread.submit(asyncio.run, with_retries(write, retries=4, backoff=0.5, max_wait=5)).result()

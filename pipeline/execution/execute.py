@@ -10,7 +10,6 @@ from pipeline.execution.local import run_locally
 from pipeline.execution.ray.executor import run_on_ray
 from pipeline.execution.run_state import RunState
 from pipeline.monitoring.bottleneck import find_bottleneck
-from pipeline.monitoring.progress import Progress
 from pipeline.store.manifest import history
 from pipeline.store.output import Output
 from pipeline.terminal import chatter_to
@@ -20,15 +19,18 @@ _MOST_LOCAL_ROWS = 1000  # beyond this, Ray's start-up matters less than its CPU
 _EXECUTORS = {"local": run_locally, "ray": run_on_ray}
 
 
-def execute(job: Job, run: RunState, options: ExecutionOptions) -> None:
-    with chatter_to(run.log), Progress(run.plan.survey.todo, run.tally) as progress:
-        execution = Execution(job, run, options, progress)
-        run.manifest.executor, reason = choose_executor(execution)
-        progress.say(f"Executor: {run.manifest.executor}, since {reason}.")
-        plan = _EXECUTORS[run.manifest.executor](execution)
-        run.manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
-        run.bottleneck = find_bottleneck(run.tally.readings, plan)
-    run.signals.resume()
+def execute(job: Job, runs: list[RunState], options: ExecutionOptions) -> None:
+    """`runs` has one for each step of the job."""
+    with chatter_to(runs[0].log), (execution := Execution(job, runs, options)).progress as progress:
+        executor, reason = choose_executor(execution)
+        progress.say(f"Executor: {executor}, since {reason}.")
+        for run in runs:
+            run.manifest.executor = executor
+        plan = _EXECUTORS[executor](execution)
+        for run in runs:
+            run.manifest.timings["last_commit"] = datetime.now(UTC).isoformat(timespec="milliseconds")
+        runs[0].bottleneck = find_bottleneck(runs[0].tally.readings, plan)
+    runs[0].signals.resume()
 
 
 def choose_executor(execution: Execution) -> tuple[str, str]:
@@ -40,6 +42,8 @@ def choose_executor(execution: Execution) -> tuple[str, str]:
         return resources.executor, "resources.executor says so"
     if os.environ.get("RAY_ADDRESS"):
         return "ray", "RAY_ADDRESS is set"
+    if execution.run.plan.planner.tasks:
+        return "ray", "the input is large"
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         return "ray", "this program has started Ray"
     if execution.options.pool_keys:

@@ -10,6 +10,7 @@ from pipeline.execution.grouping import grouped
 from pipeline.planning.resources import ResourcePlan
 from pipeline.planning.work import Work, read_records
 from pipeline.sources.options import ReadOptions
+from stages.chat.filters import FilterByImages
 from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
@@ -34,13 +35,16 @@ class Job:
     def read(self, work: Work, block_rows: int) -> Iterator[Block]:
         """The same blocks on every call, as Ray needs for a retry."""
         start = time.perf_counter()
-        for records in grouped(read_records(work, self.reading), block_rows):
+        for records in grouped(self.records(work), block_rows):
             block = Block(records)
             block.readings.seconds["read"] = time.perf_counter() - start
             yield block
             start = time.perf_counter()
 
-    def fetch(self, meter: Meter) -> Fetch:
+    def records(self, work: Work) -> Iterator[Record]:
+        return read_records(work, self.reading)
+
+    def fetch(self, meter: Meter) -> AsyncStage:
         return Fetch(self.fetch_options, meter)
 
     def cpu_stages(self, meter: Meter) -> list[Stage]:
@@ -53,7 +57,7 @@ class Job:
         decode, crop = Decode(self.decode_options, meter), PanAndScan(self.engine_settings.pan_and_scan)
         settings = self.engine_settings
         frames = [] if half.takes_video else [FramesAsImages(settings.video, settings.max_pixels, meter)]
-        return [decode, *frames, *half.render, crop, *half.preprocess, DropPixels(self.embed_images)]
+        return [decode, FilterByImages(), *frames, *half.render, crop, *half.preprocess, DropPixels(self.embed_images)]
 
     def engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         placement = Placement(plan.gpus_per_engine > 0, plan.engine_threads, plan.engine.most)

@@ -5,7 +5,6 @@ allows only one. The caller's thread loads the model, so that Ctrl-C can stop a 
 """
 
 import asyncio
-import inspect
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -18,10 +17,10 @@ from typing import Any
 from PIL import Image
 
 from pipeline.errors import best_effort
-from pipeline.execution.commits import PartBuffer, write_part
-from pipeline.execution.context import Execution
+from pipeline.execution.chain import by_step, close_stages
+from pipeline.execution.commits import PartBuffer, write_parts
+from pipeline.execution.context import Execution, counted
 from pipeline.execution.job import Job
-from pipeline.monitoring.tally import tally_of
 from pipeline.planning.resources import Node, ResourceOptions, ResourcePlan, plan_local
 from stages.core.apply import apply, apply_concurrently
 from stages.core.meter import Meter
@@ -93,20 +92,19 @@ def run_locally(execution: Execution) -> ResourcePlan:
 
 def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[Any]], most_rows: int) -> None:
     """`start(n)` reads up to n more rows in the background, and gives a future for each."""
-    run, buffer = execution.run, PartBuffer[Record](execution.run.manifest.run_id, block_rows=1)
+    buffer = PartBuffer[Record](execution.run.manifest.run_id, block_rows=1)
     running: set[Future[Any]] = {reading := start(most_rows)}
     more = True
 
     def take(rows: list[Future[Record]]) -> None:
         for record in (records := [row.result() for row in rows]):
-            run.transaction.begin()
-            buffer.add(record, len(record.input) + sum(len(picture.data or b"") for picture in record.images))
-        execution.count(tally_of(records, execution.meter.take()))
+            execution.begin()
+            buffer.add(record, sum(_size(own) for (own,) in by_step([record]).values()))
+        execution.count(counted(records, execution.meter.take()))
 
     def commit() -> None:
         if buffer.blocks:
-            seconds = write_part(run.output, execution.options.output, *buffer.take(), run.plan.format)
-            execution.meter.spend("write", seconds)
+            execution.meter.spend("write", write_parts(execution.targets, *buffer.take()))
 
     try:
         while running:
@@ -132,10 +130,8 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
     take([])  # the last write's seconds
 
 
-async def close_stages(stages: list[Any]) -> None:
-    for stage in stages:
-        if hasattr(stage, "close") and inspect.isawaitable(closing := stage.close()):
-            await closing
+def _size(record: Record) -> int:
+    return len(record.input) + sum(len(picture.data or b"") for picture in record.images)
 
 
 def _cpus() -> int:

@@ -6,7 +6,6 @@ import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import RunFailedError, best_effort
 from pipeline.execution.signals import Signals
@@ -25,19 +24,23 @@ from stages.engines.base import EngineDiedError
 from stages.io.address import redact
 
 
+def log_of(run_id: str) -> Path:
+    return Path(tempfile.gettempdir(), f"panscan-{run_id}.log")
+
+
 class RunState:
-    def __init__(self, output: Output, run_id: str, settings: dict[str, Any], plan: Plan, signals: Signals) -> None:
+    def __init__(self, output: Output, run_id: str, plan: Plan, signals: Signals) -> None:
         self.output = output
         self.plan = plan
         self.signals = signals
-        self.manifest = Manifest.start(run_id, settings, plan.checkpoint, plan.format.version)
+        self.manifest = Manifest.start(run_id, plan.resumed.config, plan.resumed.checkpoint, plan.format.version)
+        self.manifest.settings_id, self.manifest.redone_with = plan.resumed.settings_id, plan.resumed.redone_with
         self.manifest.timings["survey"] = round(time.monotonic() - plan.started, 3)
-        self.transaction = Transaction(
-            output, run_id, plan.ledger, plan.survey.recheck, bool(plan.survey.work), lambda: self.save("running")
-        )
+        self.transaction = Transaction(output, run_id, plan, lambda: self.save("running"))
         self.tally = Tally()
         self.tally.readings.notices += plan.survey.notices
-        self.log = Path(tempfile.gettempdir(), f"panscan-{run_id}.log")
+        self.log = log_of(run_id)
+        self._ended = False
         self.bottleneck: Bottleneck | None = None
 
     def __enter__(self) -> "RunState":
@@ -45,7 +48,7 @@ class RunState:
 
     def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: object) -> None:
         """After a failure or an interruption, leaves the folder in order and the error in one line."""
-        if error is None:
+        if error is None or self._ended:
             return
         self.signals.defer()
         self.manifest.engine_died = isinstance(error, EngineDiedError)
@@ -67,11 +70,11 @@ class RunState:
 
     def audit(self, max_failed_fraction: float) -> RunResult:
         """Checks that every id of the input is stored once, and then records and prints the outcome."""
-        survey = self.plan.survey
+        (survey := self.plan.survey).join()
         if owns_folder := self.transaction.owns_folder:
-            audit = self.plan.ledger.audit([part.keys for part in survey.work])
+            audit, causes = self.plan.ledger.audit(survey.surveyed)
         else:
-            audit = Audit(0, self.tally.failed, 0, 0, 0, dict(self.tally.causes))
+            audit, causes = Audit(failed=self.tally.failed), dict(self.tally.causes)
         if audit.missing or audit.doubled:
             raise RunFailedError(
                 f"the audit of {self.output} found {audit.missing:,} input id(s) missing and {audit.doubled:,} "
@@ -79,23 +82,25 @@ class RunState:
             )
         if audit.unlisted:
             say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
-        self.save("finished" if owns_folder else "failed", audit.causes)
+        self.save("finished" if owns_folder else "failed", causes)
+        self._ended = True
         result = RunResult(
             output=str(self.output),
             rows=survey.rows,
             done=audit.done,
             failed=audit.failed,
-            skipped=self.plan.skipped,
-            errors=audit.causes,
+            skipped=self.plan.done_before,
+            errors=causes,
             seconds=self.manifest.timings["seconds"],
-            ok=owns_folder and audit.failed <= max_failed_fraction * survey.rows,
+            ok=owns_folder and audit.failed <= max_failed_fraction * (survey.rows - audit.filtered),
+            filtered=audit.filtered,
         )
         notes = notes_on_results(result.output, self.manifest.counts, survey.recheck.first_unchecked, owns_folder)
         if self.plan.format.version == 1 and any(
-            map(self.tally.readings.counts.get, ("replies_with_reasoning", "clips"))
+            map(self.tally.readings.counts.get, ("replies_with_reasoning", "clips", "rows_with_samples"))
         ):
             notes.append(
-                "This folder is in format 1, so `reasoning` and `video_info` were not stored. A new one has them."
+                "This folder is in format 1, which has no `reasoning`, `responses` or `video_info`. A new one has them."
             )
         print_summary(result, self.tally, self.bottleneck, max_failed_fraction, notes)
         return result
@@ -105,10 +110,11 @@ class RunState:
         manifest.status = status
         manifest.counts = {
             "rows": plan.survey.rows,
-            "done": plan.skipped + tally.done,
-            "failed": plan.given_up + tally.failed,
-            "skipped": plan.skipped,
-            "changed": len(recheck.changed),
+            "done": plan.done_before + tally.done,
+            "failed": plan.ledger.counts["given_up"] + tally.failed,
+            "filtered": plan.ledger.counts["filtered"] + tally.filtered,
+            "skipped": plan.done_before,
+            "changed": plan.survey.changed,
             "replaced": plan.recovered + self.transaction.replaced,
             "refreshed": recheck.new_inputs,
             "unchecked": recheck.unchecked,

@@ -17,7 +17,7 @@ def export_openai(output: Output, destination: Destination) -> str:
 
 def _lines(output: Output) -> Iterator[dict[str, Any]]:
     manifest = Manifest.require(output)
-    columns = ["id", "response", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"]
+    columns = ["id", "response", "responses", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"]
     for row in output.rows("data", columns):
         name = key_of(row["id"]).hex()
         usage = {"prompt_tokens": row["prompt_tokens"] or 0, "completion_tokens": row["completion_tokens"] or 0}
@@ -27,15 +27,21 @@ def _lines(output: Output) -> Iterator[dict[str, Any]]:
             "logprobs": None,
             "finish_reason": "stop" if row["finish_reason"] == "stop" else "length",
         }
+        others = [
+            choice | {"index": number, "message": {"role": "assistant", "content": text, "refusal": None}}
+            for number, text in enumerate((row.get("responses") or [])[1:], 1)
+        ]
         body = {
             "id": f"chatcmpl-{name}",
             "object": "chat.completion",
             "created": int(datetime.fromisoformat(manifest.timings["started"]).timestamp()),
             "model": manifest.config["model"]["name"],
-            "choices": [choice],
+            "choices": [choice, *others],
             "usage": usage | {"total_tokens": sum(usage.values())},
         }
         yield _line(row, response={"status_code": 200, "request_id": name, "body": body})
+    for row in output.rows("skipped", ["id"]):
+        yield _line(row, error={"code": "skipped", "message": "the filter dropped this row"})
     for row in output.rows("errors", ["id", "error", "message"]):
         yield _line(row, error={"code": row["error"], "message": row["message"]})
 

@@ -3,7 +3,10 @@
 from typing import Any
 
 from pipeline.export.destination import Destination
+from pipeline.sources.readers.results import own_part
+from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
+from pipeline.store.whole import steps_in
 
 
 def export_transformers(output: Output, destination: Destination) -> str:
@@ -33,6 +36,13 @@ def plain_chat(row: dict[str, Any]) -> list[dict[str, Any]]:
         return {"type": kind, "image": part["image"]} if kind == "image" else {"type": kind, "text": part["text"]}
 
     return [{"role": turn["role"], "content": list(map(plain, turn["content"]))} for turn in row["messages"]]
+
+
+def without_examples(row: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+    """The row's own turns and images."""
+    prompts = [step["prompt"] or {} for step in manifest.config.get("steps", ())]
+    first = next((n for n, outcome in enumerate(steps_in(row).values()) if "response" in outcome), 0)
+    return own_part(row, len((prompts or [manifest.config["prompt"]])[first].get("examples", ())))
 
 
 def before_reply(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,21 +1,22 @@
 """Where an export goes. Nothing is overwritten unasked, and no id can name a file outside it."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from pipeline.store.output import Output
 from stages.core.errors import UsageError, first_line
 from stages.io.address import locate, redact, redact_address, resolve, scheme_of
 from stages.io.atomic import atomic_write
 
+T = TypeVar("T")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|]|^\.+$')
 _LONGEST_NAME = 200  # bytes, with room for an ending under the usual 255
 
@@ -43,10 +44,12 @@ def _shortened(step: str) -> str:
 
 
 class Destination:
-    def __init__(self, path: str, overwrite: bool = False) -> None:
+    def __init__(self, path: str, overwrite: bool = False, template: str | None = None) -> None:
+        self.template = template  # of a caption
+        self._written: set[str] = set()  # by this export, which starts again if a job changes the output
         self._address = resolve(path).rstrip("/")
         self._overwrite = overwrite
-        self.notes: list[str] = []  # on the files that were there
+        self.notes: list[str] = []
         self._local = scheme_of(self._address) == "file"
         try:
             self._store, self._root = locate(self._address)
@@ -60,13 +63,34 @@ class Destination:
         if output.holds(self._address):
             raise UsageError(f"{self} is part of the output itself; export to another place")
 
-    @contextmanager
-    def file(self) -> Iterator[IO[bytes]]:
-        if self._store.isdir(self._root):
+    def name_of(self, address: str) -> str | None:
+        """Relative to this folder, if the file lies in it."""
+        return address.removeprefix(f"{self._address}/") if address.startswith(f"{self._address}/") else None
+
+    def check_free(self, name: str = "") -> None:
+        """For the one file, or for one of this folder's."""
+        if self._store.isdir(path := f"{self._root}/{name}".rstrip("/")):
             raise UsageError(f"{self} is a folder, and this format writes one file")
-        self._check_free(self._root)
-        with self._writing(self._address) as stream:
+        if not self._overwrite and name not in self._written and self._store.lexists(path):
+            raise UsageError(f"{path} exists; pass --overwrite to replace it")
+
+    @contextmanager
+    def file(self, name: str = "") -> Iterator[IO[bytes]]:
+        self.check_free(name)
+        with self._writing(f"{self._address}/{name}".rstrip("/")) as stream:
             yield stream
+        self._written.add(name)
+
+    def write_shards(self, pattern: str, items: Iterable[T], write: Callable[[IO[bytes], Iterator[T]], None]) -> int:
+        """`write` takes some of the items each time. Under `--overwrite`, an earlier export's further shards go."""
+        items, names, count = iter(items), map(pattern.format, itertools.count()), 0
+        for first in items:
+            with self.file(next(names)) as stream:
+                write(stream, itertools.chain([first], items))
+            count += 1
+        while self._overwrite and self._store.exists(path := f"{self._root}/{next(names)}"):
+            self._store.rm_file(path)
+        return count
 
     def write_lines(self, lines: Iterable[dict[str, Any]]) -> int:
         count = 0
@@ -93,7 +117,7 @@ class Destination:
                 self._check_inside(name)
             written, same, differing, example = 0, 0, 0, ""
             ordered = index.execute("select name, source, text from pieces order by name, position")
-            for (name, source), rows in groupby(ordered, lambda row: row[:2]):
+            for (name, source), rows in itertools.groupby(ordered, lambda row: row[:2]):
                 content, there = "".join(row[2] for row in rows).encode(), self._content(name)
                 if there == content:
                     same += 1
@@ -126,10 +150,6 @@ class Destination:
             root, folder = os.path.realpath(self._root), os.path.realpath(os.path.dirname(f"{self._root}/{name}"))
             if os.path.commonpath([root, folder]) != root:
                 raise UsageError(f"{name} would be written outside {self}, through a link")
-
-    def _check_free(self, path: str) -> None:
-        if not self._overwrite and self._store.lexists(path):
-            raise UsageError(f"{path} exists; pass --overwrite to replace it")
 
     @contextmanager
     def _writing(self, address: str) -> Iterator[IO[bytes]]:

@@ -13,7 +13,9 @@ def outcomes_of(records: list[Record]) -> list[str]:
 
     Rows that failed in an earlier run are left out, or the dead links that gather in a scheduled job would stop it.
     """
-    failures = (record.failure for record in records if not (record.failure and record.failed_before))
+    failures = (
+        record.failure for record in records if not (record.failure and (record.failed_before or record.skipped))
+    )
     return [failure.cause if failure and failure.retryable else "" for failure in failures]
 
 

@@ -20,7 +20,8 @@ class Progress:
     def __init__(self, todo: int, tally: Tally) -> None:
         self.statuses: list[Status] = []  # one for each process that runs stages; the executor keeps them fresh
         self.waiting_for = ""  # as in "waiting for GPUs"
-        self._todo = todo
+        self.todo = todo
+        self.still_counting = False  # so there may be more to do
         self._tally = tally
         self._bar = Bar(
             SpinnerColumn(),
@@ -65,7 +66,7 @@ class Progress:
             phase = self.waiting_for or next((status.phase for status in self.statuses if status.phase), "")
             line, name = self._line(phase), phase.partition(":")[0]
             if self._on_terminal:
-                self._bar.update(self._task, completed=self._tally.done + self._tally.failed, description=line)
+                self._bar.update(self._task, completed=self._tally.ended, total=self.todo, description=line)
             elif name not in self._phases_shown or time.monotonic() - self._last_line >= _LINE_SECONDS:
                 self._phases_shown.add(name)
                 self._last_line = time.monotonic()
@@ -78,16 +79,17 @@ class Progress:
 
     def _line(self, phase: str) -> str:
         tally, elapsed = self._tally, time.monotonic() - self._start
-        ended, counts = tally.done + tally.failed, tally.readings.counts
+        ended, counts = tally.ended, tally.readings.counts
         # An engine counts tokens as it makes them. A server's are known only from finished rows.
         prompt = max(counts.get("prompt_tokens", 0), sum(status.prompt_tokens for status in self.statuses))
         new = max(counts.get("completion_tokens", 0), sum(status.new_tokens for status in self.statuses))
-        parts = [f"{ended:,}/{self._todo:,} rows", f"{tally.failed:,} failed"]
+        parts = [f"{ended:,}/{self.todo:,}{'+' * self.still_counting} rows", f"{tally.failed:,} failed"]
+        parts += [f"{tally.filtered:,} skipped"] if tally.filtered else []
         if prompt or new:
             parts.append(f"{prompt:,} prompt and {new:,} new tokens")
         if phase or not ended:
             parts.append(f"{phase or 'working on the first rows'} ({elapsed:.0f} s)")
         else:
-            left = timedelta(seconds=round((self._todo - ended) * elapsed / ended))
-            parts += [f"{ended / elapsed:,.2f} rows/s", f"{left} left"]
+            left = timedelta(seconds=round((self.todo - ended) * elapsed / ended))
+            parts += [f"{ended / elapsed:,.2f} rows/s", f"{'over ' * self.still_counting}{left} left"]
         return ", ".join(parts)

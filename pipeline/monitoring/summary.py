@@ -18,15 +18,16 @@ _SAVINGS = {
 def print_summary(
     result: RunResult, tally: Tally, bottleneck: Bottleneck | None, max_failed_fraction: float, notes: list[str]
 ) -> None:
-    if tally.done + tally.failed:
+    if tally.ended:
         _say_counts(result, tally)
         _say_speed(result, tally, bottleneck)
     else:
         given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
+        given_up += f", or skipped ({result.filtered:,})" if result.filtered else ""
         say(f"Nothing to do: all {result.rows:,} row(s) are done{given_up}.")
     for note in notes:
         say(note)
-    if result.failed > max_failed_fraction * result.rows:
+    if result.failed > max_failed_fraction * (result.rows - result.filtered):
         say(f"More than max_failed_fraction ({max_failed_fraction:g}) of the rows failed.")
     say(f"Output: {result.output}")
 
@@ -45,11 +46,14 @@ def notes_on_results(output: str, counts: dict[str, int], first_unchecked: str, 
 
 def _say_counts(result: RunResult, tally: Tally) -> None:
     earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
-    say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed.")
+    filtered = f", {result.filtered:,} skipped by the filter" if result.filtered else ""
+    say(f"{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed{filtered}.")
     for cause, count in tally.causes.most_common():
         say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
     if cut := tally.readings.counts.get("ended_by_length"):
         say(f"The replies of {cut:,} row(s) were cut at generation.max_new_tokens, or the end of the model's context.")
+    if samples := tally.readings.counts.get("samples_cut"):
+        say(f"{samples:,} sample(s) other than a row's first were cut off.")
     if thinking := tally.readings.counts.get("cut_while_thinking"):
         say(f"{thinking:,} of them were still thinking, and so have no answer: raise generation.max_new_tokens.")
     if loops := tally.readings.counts.get("ended_by_repetition"):

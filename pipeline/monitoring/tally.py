@@ -14,12 +14,18 @@ class Tally:
 
     done: int = 0
     failed: int = 0
+    filtered: int = 0
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # a message for each cause
     readings: Readings = field(default_factory=Readings)
     outcomes: list[str] = field(default_factory=list)  # of one block, for the circuit breaker
 
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed + self.filtered
+
     def add(self, other: "Tally") -> None:
+        self.filtered += other.filtered
         self.done += other.done
         self.failed += other.failed
         self.causes += other.causes
@@ -30,7 +36,9 @@ class Tally:
 def tally_of(records: list[Record], readings: Readings) -> Tally:
     tally = Tally(readings=readings, outcomes=outcomes_of(records))
     for record in records:
-        if failure := record.failure:
+        if record.skipped:
+            tally.filtered += 1
+        elif failure := record.failure:
             cause = failure.cause
             tally.failed += 1
             tally.causes[cause] += 1
@@ -40,6 +48,9 @@ def tally_of(records: list[Record], readings: Readings) -> Tally:
             tally.readings.counts["prompt_tokens"] += reply.token_counts[0] or 0
             tally.readings.counts["completion_tokens"] += reply.token_counts[1] or 0
             tally.readings.counts["second_tries"] += reply.tries - 1
+            if reply.samples:
+                tally.readings.counts["samples_cut"] += reply.samples_cut
+                tally.readings.counts["rows_with_samples"] += 1
             if record.videos:
                 tally.readings.counts["clips"] += len(record.videos)
             if reply.reasoning:

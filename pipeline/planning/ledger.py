@@ -1,119 +1,88 @@
-"""What an output folder holds: which rows need doing, which errors must go, and whether it all adds up."""
+"""The input's rows beside an output folder's: which need doing, which errors must go, and whether it all adds up."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
+from pipeline.planning import joins
+from pipeline.planning.input_index import Surveyed
+from pipeline.planning.planner import Planner
+from pipeline.planning.stored_index import StoredGroup, Wanted, index_stored
+from pipeline.planning.work import RETRY, TODO, TOUCHED, Work
 from pipeline.store import rewriting, schema
-from pipeline.store.fingerprint import quick_halves
-from pipeline.store.id_index import Index, Keys, Mask, entries, keys_of, merged
+from pipeline.store.id_index import Index, Keys, entries, keys_of, merged
 from pipeline.store.output import Folder, Output
-from stages.core.record import Fingerprint
 
-
-class Classified(NamedTuple):
-    todo: Mask
-    failed_before: Mask
-    touched: Mask  # rows with results, which may have changed
+_ALL_STAY = Wanted()
 
 
 @dataclass(frozen=True)
 class Audit:
-    done: int
-    failed: int
-    missing: int
-    doubled: int
-    unlisted: int  # results whose ids the input does not have
-    causes: dict[str, int]
+    done: int = 0
+    failed: int = 0
+    filtered: int = 0
+    missing: int = 0
+    doubled: int = 0
+    unlisted: int = 0  # results whose ids the input does not have
+
+
+def sides_of(surveyed: list[Surveyed], stored: list[StoredGroup]) -> tuple[joins.Sides, list[joins.Range]]:
+    rows = sum(one.findings.rows for one in surveyed) + sum(group.rows for group in stored)
+    return joins.Sides([one.index for one in surveyed], [group.index for group in stored]), joins.ranges_for(rows)
 
 
 class Ledger:
-    def __init__(self, output: Output, fresh: bool, retry_all: bool = True) -> None:
+    def __init__(
+        self, output: Output, planner: Planner, fresh: bool, retry_all: bool = True, wanted: Wanted = _ALL_STAY
+    ) -> None:
         """With `fresh`, whatever the folder holds is to be discarded."""
         self._output = output
+        self._planner = planner
+        self._retry_all = retry_all
+        self._wanted = wanted
+        self._dropped: dict[Folder, Keys] = {}
         self.fresh = fresh
-        self._results = self._index("data")
-        self._failures = self._index("errors")
-        self._lasting = Index() if retry_all else self._index("errors", lasting_only=True)
-        pa.default_memory_pool().release_unused()
+        self.counts = Counter[str]()  # as `joins.decide` names them
+        self.repeated = keys_of([])  # one of the keys that the input has twice
 
     @property
     def empty(self) -> bool:
-        return not len(self._results) and not len(self._failures)
+        return self.fresh or not any(map(self._output.parts, schema.OUTCOMES))
 
-    @property
-    def with_results(self) -> int:
-        return int(np.count_nonzero(self._results.counts))
-
-    @property
-    def has_errors_to_drop(self) -> bool:
-        return len(self._failures) > self.given_up
-
-    @property
-    def given_up(self) -> int:
-        return int(np.count_nonzero(self._lasting.counts))
-
-    def seen_twice(self) -> Keys:
-        return merged([self._results.seen_twice(), self._failures.seen_twice()])
-
-    def classify(self, keys: Keys, fingerprints: list[Fingerprint]) -> Classified:
-        """Must be called exactly once for each batch of the input."""
-        quick = b"".join(fingerprint.quick for fingerprint in fingerprints)
-        has_result, failed = self._results.mark_seen(keys), self._failures.mark_seen(keys)
-        self._lasting.mark_seen(keys[given_up := self._lasting.matches(keys, quick) & ~has_result])
-        return Classified(~has_result & ~given_up, failed, has_result & ~self._results.matches(keys, quick))
-
-    def has_results(self, keys: Keys) -> Mask:
-        return self._results.find(keys)[0]
-
-    def drop_errors(self) -> None:
-        """Removes the errors of rows that are about to be retried, or have left the input."""
-        rewriting.keep_errors(self._output, self._is_given_up)
-
-    def audit(self, attempted: list[Keys]) -> Audit:
-        """Counts every stored id against the input's. The ledger cannot be used afterwards."""
-        tried = Index(entries(keys) for keys in attempted)
-        # An id of the input that is not tried in this run was met in one of the others.
-        indexes = [(tried, np.ones(len(tried), bool))]
-        for index in (self._results, self._lasting):
-            indexes.append((index, index.counts > 0))
-            index.counts[:] = 0
-        indexes[1][1][self._results.find(merged(attempted))[1]] = False
-        stored: Counter[Folder] = Counter()
-        listed: Counter[Folder] = Counter()
-        for folder in schema.FOLDERS:
-            for keys, _ in self._stored(folder, always=True):
-                stored[folder] += len(keys)
-                for index, in_input in indexes:
-                    index.mark_seen(keys)
-                    listed[folder] += int(np.count_nonzero(in_input[index.find(keys)[1]]))
-        missing, doubled = (sum(_count(index.counts, in_input, n) for index, in_input in indexes) for n in (0, 2))
-        causes = Counter(f"{row['stage']}: {row['error']}" for row in self._output.rows("errors", ["stage", "error"]))
-        unlisted = stored["data"] - listed["data"]
-        return Audit(listed["data"], listed["errors"], missing, doubled, unlisted, dict(causes.most_common()))
-
-    def _is_given_up(self, keys: Keys) -> Mask:
-        found, positions = self._lasting.find(keys)
-        found[found] = self._lasting.counts[positions] > 0
+    def decide(self, surveyed: list[Surveyed]) -> list[tuple[Work, int]]:
+        """For each shard: the rows that have no outcome to keep, and the number of touched ones, which have."""
+        planner = self._planner
+        sides, ranges = sides_of(surveyed, [] if self.fresh else index_stored(self._output, planner, self._wanted))
+        tasks = [(buckets, planner.scratch(self._output)) for buckets in ranges]
+        decided = planner.map(partial(joins.decide, sides, self._retry_all), tasks)
+        self.counts = sum((one.counts for one in decided), Counter())
+        self.repeated = merged(one.repeated for one in decided)[:1]
+        self._dropped["errors"] = merged(one.dropped_errors for one in decided)
+        self._dropped["skipped"] = merged(one.dropped_skips for one in decided)
+        plans, found = tuple(one.plan for one in decided if one.plan), []
+        for number, states in enumerate(np.sum([part.by_shard for part in decided], axis=0).tolist()):
+            one = surveyed[number]
+            source = partial(joins.gather, plans, number) if sides.stored else one.index.entries
+            source = source if planner.is_large else partial(np.asarray, source())
+            work = Work(one.shard, source, states[TODO] + states[RETRY], states[RETRY], replies=one.replies)
+            found.append((work, states[TOUCHED]))
         return found
 
-    def _index(self, folder: Folder, lasting_only: bool = False) -> Index:
-        return Index(entries(keys, quick_halves(stored)) for keys, stored in self._stored(folder, lasting_only))
+    def drop_errors(self) -> None:
+        """Removes the errors and skipped rows that are about to be done again, or have left the input."""
+        for folder, keys in self._dropped.items():
+            if self.fresh or (folder == "errors" and self._retry_all):
+                if parts := self._output.parts(folder):
+                    self._output.remove_parts(folder, parts, schema.OUTCOMES[folder])
+            elif len(keys):
+                dropped = Index([entries(keys)])
+                rewriting.keep_rows(self._output, folder, lambda some, gone=dropped: ~gone.find(some)[0])  # type: ignore[misc]
 
-    def _stored(
-        self, folder: Folder, lasting_only: bool = False, always: bool = False
-    ) -> Iterator[tuple[Keys, list[str]]]:
-        for part in self._output.parts(folder) if always or not self.fresh else []:
-            for batch in self._output.batches(part, ["id", "fingerprint", *(["retryable"] if lasting_only else [])]):
-                if lasting_only:
-                    batch = batch.filter([not retryable for retryable in batch["retryable"].to_pylist()])
-                yield keys_of(batch["id"].to_pylist()), batch["fingerprint"].to_pylist()
-
-
-def _count(counts: NDArray[np.uint8], among: Mask, value: int) -> int:
-    return int(np.count_nonzero((counts == value) & among))
+    def audit(self, surveyed: list[Surveyed]) -> tuple[Audit, dict[str, int]]:
+        """Counts every stored id against the input's. Also gives the errors by cause."""
+        stored = index_stored(self._output, self._planner, Wanted(self._wanted.settings))
+        sides, ranges = sides_of(surveyed, stored)
+        counts = sum(self._planner.map(partial(joins.audit, sides), ranges), Counter())
+        return Audit(**counts), dict(sum((Counter(group.causes) for group in stored), Counter()).most_common())

@@ -20,9 +20,11 @@ from pipeline.store import rewriting, schema
 from pipeline.store.fingerprint import NO_FINGERPRINT, exact_matches, stored_form
 from pipeline.store.id_index import Keys, keys_of, merged
 from pipeline.store.output import Output
+from stages.chat.filters import FilterByImages
 from stages.chat.render import split_at
 from stages.core.apply import apply_concurrently
 from stages.core.conversation import Message, Text
+from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.io.address import redact_address, scheme_of, without_query
@@ -105,6 +107,11 @@ class Recheck:
             if not picture.address and picture.sha256 != info["sha256"]:
                 return False
             picture.sha256 = info["sha256"]
+            picture.width, picture.height = info["width"], info["height"]
+        try:
+            FilterByImages()(record)
+        except RowError:
+            return False
         same_columns = exact_matches(record, row["fingerprint"])
         if not same_columns and not self._asks_the_same(record, row):
             return False
@@ -134,7 +141,7 @@ class Recheck:
                 self._update(part, record, row, then, NO_FINGERPRINT[:16] + row["fingerprint"][16:])
         else:
             addresses = [schema.address_of(picture) or f"sha256:{picture.sha256}" for picture in record.images]
-            self._update(part, record, row, addresses, stored_form(record))
+            self._update(part, record, row, addresses, stored_form(record)[:32] + row["fingerprint"][32:])
         return True
 
     async def _same_clips(self, record: Record, row: _Stored, fetch: Fetch) -> bool:
@@ -155,8 +162,10 @@ class Recheck:
         return "video_info" in row or not parts or exact_matches(record, row["fingerprint"])
 
     def _asks_the_same(self, record: Record, row: _Stored) -> bool:
-        # A line of an OpenAI batch has its own settings in `body`.
+        if record.columns is not None:  # a function may read any column
+            return False
         now, then = json.loads(record.input), json.loads(row["input"])
+        # A line of an OpenAI batch has its own settings in `body`.
         names = (*self._read_back, *["body"] * bool(record.generation), *["tools"] * record.is_chat)
         if any(now.get(name) != then.get(name) for name in names):
             return False

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.sources.options import ReadOptions
+from pipeline.planning.records import RecordMaker
 from pipeline.sources.row import Row
-from stages.chat.compose import Compose
+from stages.chat.compose import PLAIN
+from stages.chat.filters import filter_by_columns
 from stages.chat.unused_media import UNUSED, media_by_column
 from stages.core.errors import RowError, UsageError
 from stages.core.record import Record
-from stages.io.address import resolve
 
 _ROWS = 64
 
@@ -19,20 +19,22 @@ class Sample:
     refused: list[str] = field(default_factory=list)  # why, for each row that would fail for its media
     notices: dict[str, None] = field(default_factory=dict)
 
-    def note(self, row: Row, reading: ReadOptions, compose: Compose) -> None:
+    def note(self, row: Row, make: RecordMaker) -> None:
         if self.rows >= _ROWS or row.error or row.is_file:
             return
         self.rows += 1
-        options, record = reading.input, Record(row.place)
+        options, record = make.reading.input, Record(row.place)
         try:
-            compose(record, row.columns, resolve(options.image_root or row.file.folder))
+            if source := make.reading.filter:
+                filter_by_columns(record, source, row.columns)
+            make.compose(record, row.columns, make.root_of(row))
         except RowError as error:
             self.refused += [f"{row.place}: {error}"] if error.kind == UNUSED else []
             return
         system = row.columns.get("system") if record.is_chat else None
         if isinstance(system, str) and not any(system.strip() in turn.text for turn in record.messages):
             self.notices["Some chats have a system turn of their own, which comes before the system column."] = None
-        if options.images is not None:
+        if options.images is not None or make.reading.mode != PLAIN:
             return
         used = {options.chat_column(row.columns), options.id_column, *options.media_columns(row.columns)}
         own = {picture.address.rpartition("/")[2] for picture in record.media if picture.address}

@@ -1,205 +1,206 @@
-"""One pass over the input before any work: its rows, its columns, and which rows need doing."""
+"""A pass over the input: its rows, its columns, and which rows need doing.
 
-from dataclasses import dataclass, field
-from itertools import compress, islice
+A large job on an empty folder starts after its first shards. The rest are surveyed meanwhile, in growing waves, and
+each wave gets its go-ahead once its ids are known to be distinct from all before them.
+"""
+
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import distributions
 
 import numpy as np
 
+from pipeline.planning.input_checks import check_columns, refuse_repeated_id
+from pipeline.planning.input_index import MAX_NOTICES, Assignment, Surveyed, lines_of_span, survey_shard
 from pipeline.planning.ledger import Ledger
+from pipeline.planning.planner import Planner
 from pipeline.planning.recheck import Recheck
-from pipeline.planning.sampling import Sample, check_samples
 from pipeline.planning.work import Work, read_records
-from pipeline.sources.listing import list_input
-from pipeline.sources.options import InputOptions, ReadOptions
-from pipeline.sources.reading import read_shard
-from pipeline.sources.row import Row, Shard
-from pipeline.store.fingerprint import fingerprint_of
-from pipeline.store.id_index import Index, Keys, contains, entries, key_of, keys_of, merged, repeats
+from pipeline.sources.options import ReadOptions
+from pipeline.sources.row import Shard
+from pipeline.sources.table import FORMATS
+from pipeline.store.id_index import Index, entries
 from pipeline.store.output import Output
+from pipeline.store.shelf import Shelved
+from pipeline.store.versions import stored_format
 from pipeline.terminal import say
-from stages.chat.compose import Compose
-from stages.chat.layouts import ends_with_assistant
-from stages.chat.prompt import PromptOptions
 from stages.core.errors import UsageError
-from stages.core.record import Fingerprint
 from stages.media.fetch import FetchOptions
 
-_BATCH = 2048
-_NO_FINGERPRINT = Fingerprint(bytes(8), b"", ())
-_MAX_COLUMNS = 10_000
-_MAX_NOTICES = 20
-_CONTINUED = (
-    "Some chats end with an assistant turn, which the model continues. "
-    "If that turn is the reference answer, set input.reference_turn=answer."
-)
+FIRST_WAVE_ROWS = 50_000
+_GROWTH = 8
+_MANY_TOUCHED = 2048
+_SHARDS_AT_ONCE = 16  # under `input.limit`
+_INDEX_VERSION = [1, *(found.version for found in distributions(name="panscan"))][:2]
 
 
-@dataclass
-class ShardSurvey:
-    shard: Shard
-    rows: int = 0
-    skip: int = 0  # leading rows that need nothing
-    todo: list[Keys] = field(default_factory=list)
-    failed_before: list[Keys] = field(default_factory=list)
-    touched: list[Keys] = field(default_factory=list)
-    new_ids: dict[str, str] = field(default_factory=dict)  # by the former ids that their results are stored under
-    columns: dict[str, None] = field(default_factory=dict)  # an ordered set
-    notices: dict[str, None] = field(default_factory=dict)
-    chats: int = 0
-    unreadable: int = 0
-    first_error: str = ""
-    sample: Sample = field(default_factory=Sample)
-
-    def note(self, row: Row, options: InputOptions) -> None:
-        if not self.columns.keys() >= row.columns.keys() and len(self.columns) < _MAX_COLUMNS:
-            self.columns.update(dict.fromkeys(row.columns))
-        if chat := options.chat_column(row.columns):
-            self.chats += 1
-            if not options.reference_turn and ends_with_assistant(row.columns[chat]):
-                self.notices[_CONTINUED] = None
-        if row.notices and len(self.notices) < _MAX_NOTICES:
-            self.notices.update(dict.fromkeys(row.notices))
-        if row.error:
-            self.unreadable += 1
-            self.first_error = self.first_error or row.error.message
-
-
-@dataclass(frozen=True)
 class Survey:
-    shards: list[ShardSurvey]
-    work: list[Work]
-    notices: list[str]
-    recheck: Recheck
+    def __init__(
+        self,
+        planner: Planner,
+        reading: ReadOptions,
+        fetch: FetchOptions,
+        output: Output,
+        ledger: Ledger,
+        replies: list[Shelved] | None = None,
+    ) -> None:
+        """`replies` has, for each shard, those of the steps that it reads."""
+        self._planner = planner
+        self._reading = reading
+        self._output = output
+        self._ledger = ledger
+        self._replies = replies
+        self._lines_before = 0  # the next shard, in its file
+        self._background: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self.surveyed: list[Surveyed] = []
+        self.by_shard: dict[int, Work] = {}
+        self.notices: list[str] = []
+        self.recheck = Recheck(output, fetch, (reading.step_generation or reading.generation).rank)
+        self.rows = self.chats = self.todo = 0
 
     @property
-    def rows(self) -> int:
-        return sum(shard.rows for shard in self.shards)
+    def work(self) -> list[Work]:
+        return list(self.by_shard.values())
 
     @property
-    def todo(self) -> int:
-        return sum(len(part.keys) for part in self.work)
+    def changed(self) -> int:
+        """Rows that have results, and are done again."""
+        return len(self.recheck.changed) + self._ledger.counts["stale"]
 
     @property
-    def new_ids(self) -> dict[str, str]:
-        return {former: row_id for shard in self.shards for former, row_id in shard.new_ids.items()}
+    def is_complete(self) -> bool:
+        """Raises what a later wave has found."""
+        running = bool(self._background and self._background.is_alive())
+        if self._error:
+            raise self._error
+        return not running
 
-    @property
-    def chats(self) -> int:
-        return sum(shard.chats for shard in self.shards)
+    def join(self) -> None:
+        if self._background:
+            self._background.join()
+        if self._error:
+            raise self._error
 
+    def run(self, in_waves: bool = False, rename: Callable[[dict[str, str]], None] = lambda _: None) -> "Survey":
+        """`rename` is told of the ids that an earlier release gave otherwise."""
+        shards = self._planner.shards
+        in_waves = in_waves and bool(self._planner.tasks) and not self._reading.input.limit
+        while in_waves and self.rows < FIRST_WAVE_ROWS and len(self.surveyed) < len(shards):
+            self._survey(min(len(shards), _GROWTH * len(self.surveyed) or 1))
+        if not in_waves or not self._seems_right():
+            self._survey(len(shards))
+        self._check_columns()
+        rename({former: new for one in self.surveyed for former, new in one.findings.new_ids.items()})
+        self._find_work(self._decide())
+        if in_waves and len(self.surveyed) < len(shards):
+            for number in range(len(self.surveyed), len(shards)):
+                go_ahead = self._planner.scratch(self._output)
+                self.by_shard[number] = Work(shards[number], go_ahead.entries, 1, go_ahead=go_ahead)
+            self._background = threading.Thread(target=self._later_waves, name="survey", daemon=True)
+            self._background.start()
+        return self
 
-def survey_input(reading: ReadOptions, fetch: FetchOptions, output: Output, ledger: Ledger | None = None) -> Survey:
-    """Without a ledger, every row needs doing."""
-    ledger = ledger or Ledger(output, fresh=True)
-    listing = list_input(reading.input, output.holds)
-    shards, left = [], reading.input.limit
-    for shard in listing.shards:
-        shards.append(_survey_shard(shard, reading, ledger, left))
-        if left is not None and not (left := left - shards[-1].rows):
-            break
-    notices = list(dict.fromkeys(notice for shard in shards for notice in shard.notices | shard.sample.notices))[
-        :_MAX_NOTICES
-    ]
-    survey = Survey(shards, [], listing.notices + notices, Recheck(output, fetch, reading.generation.rank))
-    if listing.described_images > survey.rows and not reading.input.limit:
-        survey.notices.append(
-            f"The metadata has {survey.rows:,} row(s) for {listing.described_images:,} images. Those that it leaves "
-            "out are not rows; input.format=images takes every image, and no metadata."
+    def _seems_right(self) -> bool:
+        """If not, the column that seems to be missing may yet come."""
+        try:
+            check_columns(self.surveyed, self._reading)
+        except UsageError:
+            return False
+        return True
+
+    def _later_waves(self) -> None:
+        try:
+            while (start := len(self.surveyed)) < len(self._planner.shards):
+                self._survey(min(len(self._planner.shards), _GROWTH * start))
+                self._decide()
+                self.todo = self.rows
+                self._add_notices([])
+                for number, one in enumerate(self.surveyed[start:], start):
+                    go_ahead = self.by_shard[number].go_ahead
+                    assert go_ahead
+                    go_ahead.written(json.dumps([one.index.name, one.shard.files[0].lines_before]).encode())
+        except BaseException as error:
+            self._error = error
+
+    def _survey(self, end: int) -> None:
+        """Up to this shard, or to `input.limit`."""
+        planner, limit = self._planner, self._reading.input.limit
+        step = end if planner.is_large and not limit else _SHARDS_AT_ONCE if planner.tasks else 1
+        has_rows = not self._ledger.empty
+        former_ids = has_rows and (not planner.is_large or stored_format(self._output).version == 1)
+        task = partial(
+            survey_shard, reading=self._reading, fingerprints=has_rows or planner.is_large, former_ids=former_ids
         )
-    _check_columns(survey, reading)
-    check_samples([shard.sample for shard in shards])
-    _check_ids(survey, reading, ledger)
-    touched = [Work(found.shard, merged(found.touched), skip=found.skip) for found in shards]
-    if (count := sum(len(part.keys) for part in touched)) >= _BATCH:
-        say(f"{count:,} row(s) or their image files were touched. Comparing them with their results.")
-    survey.recheck.judge(record for part in touched if len(part.keys) for record in read_records(part, reading))
-    changed = Index([entries(survey.recheck.changed)])
-    for found, part in zip(shards, touched, strict=True):
-        if len(keys := merged([*found.todo, part.keys[changed.find(part.keys)[0]]])):
-            survey.work.append(Work(found.shard, keys, merged(found.failed_before), found.skip))
-        found.todo, found.failed_before, found.touched = [], [], []
-    return survey
+        while (start := len(self.surveyed)) < end and self.rows != limit:
+            shards = self._with_line_numbers(planner.shards[start : min(end, start + step)])
+            given = [self._assignment(shard, number, former_ids) for number, shard in enumerate(shards, start)]
+            for number, one in enumerate(planner.map(task, given), start):
+                if limit and self.rows + one.findings.rows > limit:
+                    (one,) = planner.map(task, [self._assignment(one.shard, number, former_ids)])
+                self.surveyed.append(one)
+                self.rows, self.chats = self.rows + one.findings.rows, self.chats + one.findings.chats
+                if self.rows == limit:
+                    break
 
+    def _assignment(self, shard: Shard, number: int, former_ids: bool) -> Assignment:
+        planner, reading, limit = self._planner, self._reading, self._reading.input.limit
+        left, most = limit and limit - self.rows, planner.rows_left_here and planner.rows_left_here - self.rows
+        replies = self._replies[number] if self._replies else None
+        is_stamped = FORMATS[shard.format].files_per_shard > 1 or shard.files[0].stamp
+        if not planner.is_large or replies or reading.transform or not is_stamped:
+            return Assignment(shard, planner.scratch(self._output), replies, left, most)
+        options = reading.input.model_copy(update={"path": "", "trust_images": False, "limit": left})
+        made_from = _INDEX_VERSION, shard, replace(reading, input=options, settings=""), former_ids
+        return Assignment(shard, planner.cached(self._output, "input", *made_from), None, left)
 
-def _survey_shard(shard: Shard, reading: ReadOptions, ledger: Ledger, limit: int | None) -> ShardSurvey:
-    found, rows, compare = ShardSurvey(shard), islice(read_shard(shard, reading), limit), not ledger.empty
-    compose = Compose(reading.input, reading.prompt)
-    while True:
-        ids, fingerprints, renamed = [], [], {}
-        for row_id, row in islice(rows, _BATCH):
-            found.note(row, reading.input)
-            found.sample.note(row, reading, compose)
-            ids.append(row_id)
-            fingerprints.append(fingerprint_of(row, reading.input) if compare else _NO_FINGERPRINT)
-            if row.former_id:
-                renamed[row.former_id] = row_id
-        if not ids:
-            return found
-        classified = ledger.classify(keys := keys_of(ids), fingerprints)
-        found.todo.append(keys[classified.todo])
-        found.failed_before.append(keys[classified.todo & classified.failed_before])
-        found.touched.append(keys[classified.touched])
-        stored = ledger.has_results(keys_of(renamed)) & ~ledger.has_results(keys_of(renamed.values()))
-        found.new_ids.update(compress(renamed.items(), stored))
-        if found.skip == found.rows and not classified.todo.any() and not classified.touched.any():
-            found.skip += len(ids)
-        found.rows += len(ids)
+    def _with_line_numbers(self, shards: list[Shard]) -> list[Shard]:
+        """A row's default id is its line, so each span of lines must know how many come before it."""
+        spans = [shard for shard in shards if shard.files[0].span and shard.format != "parquet"]
+        places = [(shard, self._planner.cached(self._output, "lines", shard)) for shard in spans]
+        counts, numbered = iter(self._planner.map(lines_of_span, places)), []
+        for shard in shards:
+            if (span := shard.files[0].span) and shard.format != "parquet":
+                before = self._lines_before if span[0] else 0
+                shard = replace(shard, files=[replace(shard.files[0], lines_before=before)])
+                self._lines_before = before + next(counts)
+            numbered.append(shard)
+        return numbered
 
-
-def _check_columns(survey: Survey, reading: ReadOptions) -> None:
-    readable = survey.rows - sum(shard.unreadable for shard in survey.shards)
-    if not readable:
-        cause = next((shard.first_error for shard in survey.shards if shard.first_error), None)
-        raise UsageError(f"no row of the input can be read: {cause}" if cause else "the input has no rows")
-    columns = list(dict.fromkeys(name for shard in survey.shards for name in shard.columns))
-    there = f"its columns are: {', '.join(name[:60] for name in columns[:30]) or 'none'}"
-    if survey.rows == 1 and survey.shards[0].shard.format == "json":
-        there += " (the file is one JSON object, so one row; the rows must be an array, or one on each line)"
-    if survey.shards[0].shard.format in ("csv", "tsv") and not {"id", "image", "question"} & set(columns):
-        there += " (if a title stands above the header, set input.skip_lines)"
-    options, prompt = reading.input, reading.prompt
-    named = [("id", options.id), ("messages", options.messages), *(("images", n) for n in options.image_columns([]))]
-    for key, name in [*named, *(("videos", name) for name in options.video_columns([]))]:
-        if name and name not in columns:
-            raise UsageError(f"input.{key} names the column {name}, which the input lacks; {there}")
-    kept = {*columns, options.reference_turn} - {options.id_column, *options.media_columns(columns)} | {"id"}
-    for name, key in reading.kept_columns.items():
-        if name not in kept:
-            raise UsageError(
-                f"{key} names the column {name}, which the input lacks, or uses for ids or images; {there}"
+    def _check_columns(self) -> None:
+        listing, own = self._planner.listing, check_columns(self.surveyed, self._reading)
+        if listing.described_images > self.rows and not (self._reading.input.limit or self._reading.input.shard):
+            own.append(
+                f"The metadata has {self.rows:,} row(s) for {listing.described_images:,} images. Those that it leaves "
+                "out are not rows; input.format=images takes every image, and no metadata."
             )
-    chats = survey.chats
-    if chats == readable:
-        if prompt.sources() != PromptOptions().sources():
-            survey.notices.append("Every row has its own chat, so the config's prompt is not used.")
-        return
-    if missing := sorted(prompt.columns() - {"row", *columns}):
-        if prompt.sources() != PromptOptions().sources() and (
-            missing != ["question"] or "user" in prompt.model_fields_set
-        ):
-            raise UsageError(f"the prompt names the column {missing[0]}, which no row has; {there}")
-        if not chats:
-            raise UsageError(f"prompt.user is required, since the input has no chat and no question column; {there}")
-    if not chats and not options.media_columns(columns) and options.images is None:
-        if not prompt.columns():
-            raise UsageError(f"input.images is required, since no column is called image or images; {there}")
-        survey.notices.append(
-            f"The input has no image column, so the model sees text alone. Set input.images; {there}."
-        )
+        self.notices += listing.notices
+        self._add_notices(own)
 
+    def _add_notices(self, own: list[str]) -> None:
+        found = (notice for one in self.surveyed for notice in one.findings.notices | one.findings.sample.notices)
+        self.notices += [one for one in [*list(dict.fromkeys(found))[:MAX_NOTICES], *own] if one not in self.notices]
 
-def _check_ids(survey: Survey, reading: ReadOptions, ledger: Ledger) -> None:
-    twice = np.union1d(repeats(merged(keys for found in survey.shards for keys in found.todo)), ledger.seen_twice())
-    if not len(twice):
-        return
-    places = (
-        (row_id, row.place)
-        for found in survey.shards
-        for row_id, row in read_shard(found.shard, reading)
-        if contains(twice[:1], key_of(row_id))
-    )
-    (row_id, first), (_, second) = islice(places, 2)
-    raise UsageError(
-        f"the id {row_id!r} appears twice, at {first} and {second} ({len(twice):,} id(s) repeat); "
-        "name a column of distinct values as input.id, or set input.id='' to use each row's place"
-    )
+    def _decide(self) -> list[tuple[Work, int]]:
+        decided = self._ledger.decide(self.surveyed)
+        if len(self._ledger.repeated):
+            refuse_repeated_id(self.surveyed, self._reading, self._ledger.repeated, self._ledger.counts["repeated"])
+        return decided
+
+    def _find_work(self, decided: list[tuple[Work, int]]) -> None:
+        touched = {number: replace(work, changed=None) for number, (work, count) in enumerate(decided) if count}
+        if (count := sum(count for _, count in decided)) >= _MANY_TOUCHED:
+            say(f"{count:,} row(s) or their image files were touched. Comparing them with their results.")
+        self.recheck.judge(record for work in touched.values() for record in read_records(work, self._reading))
+        changed = Index([entries(self.recheck.changed)])
+        for number, (work, _) in enumerate(decided):
+            if number in touched and len(changed):
+                keys = touched[number].keys
+                own = np.ascontiguousarray(keys[changed.find(keys)[0]])
+                work = replace(work, changed=own, rows=work.rows + len(own))
+            if work.rows:
+                self.by_shard[number] = work
+                self.todo += work.rows

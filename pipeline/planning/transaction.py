@@ -2,36 +2,29 @@
 
 from collections.abc import Callable
 
-from pipeline.planning.ledger import Ledger
-from pipeline.planning.recheck import Recheck
+from pipeline.planning.plan import Plan
 from pipeline.planning.resume import has_results
-from pipeline.store import compaction, ownership, rewriting
+from pipeline.store import compaction, ownership, rewriting, schema
 from pipeline.store.journal import Replacement
 from pipeline.store.output import Output
 from pipeline.store.replacement import Replacer
 
 
 class Transaction:
-    def __init__(
-        self,
-        output: Output,
-        run_id: str,
-        ledger: Ledger,
-        recheck: Recheck,
-        has_work: bool,
-        announce: Callable[[], None],
-    ) -> None:
+    def __init__(self, output: Output, run_id: str, plan: Plan, announce: Callable[[], None]) -> None:
         """`announce` saves the run's manifest, as running."""
         self._output = output
         self._run_id = run_id
-        self._ledger = ledger
-        self._recheck = recheck
-        self._changes_rows = has_work or bool(recheck.new_inputs) or ledger.has_errors_to_drop
+        self._plan = plan
+        ledger = self._ledger = plan.ledger
+        recheck = self._recheck = plan.survey.recheck
+        self.changes_rows = bool(plan.survey.work or recheck.new_inputs or ledger.counts["dropped"])
         self._announce = announce
         self._overwrites = ledger.fresh and has_results(output)
         self._replacer: Replacer | None = None
         self.begun = False
-        rewritten = output.parts("data") if ledger.fresh else [*recheck.changed_parts, *recheck.stale_parts]
+        all_parts = ledger.fresh or ledger.counts["stale"]
+        rewritten = output.parts("data") if all_parts else [*recheck.changed_parts, *recheck.stale_parts]
         ownership.check_changeable(output, [*rewritten, *output.parts("errors")])
 
     @property
@@ -59,10 +52,10 @@ class Transaction:
         self.begun = True
         self._announce()  # before scores go, so that whoever is saving them can tell
         if not self._overwrites:
-            if self._changes_rows:
+            if self.changes_rows:
                 ownership.remove_derived(self._output)
             self._ledger.drop_errors()
-        if self._overwrites or len(self._recheck.changed):
+        if self._overwrites or self._plan.survey.changed:
             (note := Replacement(run_id=self._run_id, overwrite=self._overwrites)).save(self._output)
             self._replacer = Replacer(self._output, note)
 
@@ -76,13 +69,15 @@ class Transaction:
         if self._replacer:
             self._replacer.finish()
         rewriting.tidy(self._output)
+        if self._plan.reading.filter and self.owns_folder and not self._output.parts("skipped"):
+            self._output.clear("skipped", schema.SKIPPED)
         if compact and self.owns_folder:
-            compaction.compact(self._output, self._run_id)
+            compaction.compact(self._output, self._run_id, self._plan.planner.tasks)
 
     def abandon(self) -> None:
         """Leaves each id once, for any reader, after an interruption or a failure."""
         if self._replacer and Replacement.load(self._output):
             self._replacer.finish(final=False)
         if self.begun:
-            compaction.finish_merge(self._output)
+            compaction.finish_merge(self._output, final=not self._plan.planner.tasks)
             rewriting.tidy(self._output)

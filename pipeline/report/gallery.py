@@ -15,6 +15,7 @@ from pipeline.evaluation.scores import row_scores
 from pipeline.export import stored_images
 from pipeline.report.overview import Overview
 from pipeline.store.output import Folder, Output
+from pipeline.store.whole import steps_in
 from stages.core.apply import apply
 from stages.core.errors import RowError
 from stages.core.meter import Meter
@@ -31,6 +32,10 @@ class Entry:
     clips: list[list[tuple[float, str]]] = field(default_factory=list)  # some frames' times and data URIs
     references: list[str] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> dict[str, dict[str, Any]]:
+        return steps_in(self.row)
 
 
 def entries_of(run: Overview, ids: list[str]) -> dict[str, Entry]:
@@ -51,8 +56,7 @@ def entries_of(run: Overview, ids: list[str]) -> dict[str, Entry]:
         except RowError as error:
             shown.image_problem = error.message
     if run.scores:
-        scored = row_scores(run.output)
-        for row in scored.filter(pc.is_in(scored["id"], wanted)).to_pylist():
+        for row in row_scores(run.output, wanted).to_pylist():
             if entry := entries.get(row["id"]):
                 entry.references = row["references"]
                 entry.scores = {name: row[name] for name in run.scores.metrics if row[name] is not None}

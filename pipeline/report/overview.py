@@ -36,6 +36,7 @@ def overview_of(output: Output) -> Overview:
     counts = {
         "results": endings.total(),
         "failed": causes.total(),
+        **({"skipped": manifest.counts["filtered"]} if manifest.counts.get("filtered") else {}),
         "cut off": endings.total() - endings["stop"],
         "prompt tokens": sum((length or 0) * rows for length, rows in prompts.items()),
         "new tokens": sum((length or 0) * rows for length, rows in replies.items()),

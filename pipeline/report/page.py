@@ -15,7 +15,7 @@ from pipeline.report.overview import overview_of
 from pipeline.report.sample import sample
 from pipeline.store.output import COMPARISON, REPORT, Output, is_read_only
 from pipeline.store.ownership import check_replaceable
-from pipeline.store.snapshot import consistently
+from pipeline.store.reading import consistently
 from pipeline.terminal import say
 from stages.core.errors import UsageError, first_line
 from stages.io.address import redact

@@ -12,7 +12,7 @@ from pipeline.sources.hub import files_of_split, may_be_on_the_hub
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Shard
 from pipeline.sources.table import FORMATS
-from pipeline.sources.table_folders import live_files, partition_of
+from pipeline.sources.table_folders import live_files, partition_of, parts_of_output
 from stages.core.errors import UsageError, first_line
 from stages.io.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
 
@@ -41,6 +41,9 @@ def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listi
         }
         if named:
             chosen |= {address: (asked or format_of_named(address), file) for address, file in files.items()}
+            continue
+        if asked in (None, "output") and (parts := parts_of_output(root, files)):
+            chosen |= {address: ("output", files[address]) for address in parts}
             continue
         files = live_files(root, _with_zips_opened(files))
         choice = choose(path, list(files), asked)
@@ -89,7 +92,7 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
         elif store.isfile(inner):
             return (
                 without_query(address).rpartition("/")[0],
-                {address: "" if is_web(address) else _stamp(store.info(inner))},
+                {address: "" if is_web(address) else stamp_of(store.info(inner))},
                 True,
             )
         if is_web(address):
@@ -115,18 +118,18 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
     return (prefix + root).rstrip("/") or "/", {prefix + name: stamp for name, stamp in found.items()}, False
 
 
-def _stamp(info: dict[str, Any]) -> str:
+def stamp_of(info: dict[str, Any]) -> str:
     return " ".join(str(info[key]) for key in _STAMP_FIELDS if key in info)
 
 
 def _glob(store: Any, pattern: str) -> Iterator[tuple[str, str]]:
     for name, info in store.glob(pattern, detail=True).items():
-        yield from [(name, _stamp(info))] if info["type"] == "file" else _walk(store, name)
+        yield from [(name, stamp_of(info))] if info["type"] == "file" else _walk(store, name)
 
 
 def _walk(store: Any, path: str) -> Iterator[tuple[str, str]]:
     if "local" not in store.protocol:
-        yield from ((name, _stamp(info)) for name, info in store.find(path, detail=True).items())
+        yield from ((name, stamp_of(info)) for name, info in store.find(path, detail=True).items())
     elif not os.path.isdir(path):
         yield path, ""
     else:  # unlike fsspec's, this walk follows links, and does not pass over a folder that it cannot read

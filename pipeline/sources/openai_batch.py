@@ -10,10 +10,10 @@ from stages.core.generation import GenerationOptions
 
 _SETTINGS = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
-    **{name: name for name in ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")},
+    **{name: name for name in ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop", "n")},
 }
 _NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "stream"}
-_DEFAULTS: dict[str, Any] = {"n": 1, "tool_choice": "auto"}
+_DEFAULTS: dict[str, Any] = {"tool_choice": "auto"}
 
 
 def is_request(columns: dict[str, Any]) -> bool:
@@ -34,6 +34,7 @@ def unpack_request(row: Row, defaults: GenerationOptions) -> None:
         own = {_SETTINGS[name]: value for name, value in given.items() if name in _SETTINGS}
         own |= _structure(given.pop("response_format", None), row)
         row.generation = GenerationOptions.model_validate(defaults.model_dump() | own)
+        row.own_settings = tuple(own)
     except ValidationError as error:
         problem = error.errors()[0]
         row.error = RowError("bad_request", ": ".join([row.place, *map(str, problem["loc"][:1]), problem["msg"]]))

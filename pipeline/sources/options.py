@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pipeline.sources.table import FORMATS
-from stages.chat.compose import ColumnOptions
+from stages.chat.compose import PLAIN, ColumnOptions, StepMode
+from stages.chat.filters import expression
 from stages.chat.prompt import PromptOptions
 from stages.core.generation import GenerationOptions
 from stages.core.units import MIB
+from stages.core.user_code import SPEC, UserCode
 
 
 class InputOptions(ColumnOptions):
@@ -18,6 +20,9 @@ class InputOptions(ColumnOptions):
     config: str | None = Field(None, min_length=1)
     split: str | None = Field(None, min_length=1)
     sheet: str | None = Field(None, min_length=1)
+    transform: str | None = Field(None, pattern=SPEC)
+    shard: str | None = None
+    trust_images: bool = False
     limit: int | None = Field(None, ge=1)
     delimiter: str | None = Field(None, pattern=r'^[^"\r\n]$')
     quotes: bool = True
@@ -25,6 +30,14 @@ class InputOptions(ColumnOptions):
     skip_lines: int = Field(0, ge=0)
     max_line_length: int = Field(128 * MIB, ge=1, lt=2**31)
     max_nesting: int = Field(64, ge=1, le=300)
+
+    @field_validator("shard")
+    @classmethod
+    def _is_one_of_several(cls, shard: str | None) -> str | None:
+        index, _, count = (shard or "0/1").partition("/")
+        if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+            raise ValueError("must be like 3/16: a part, counted from 0, and the number of parts")
+        return shard
 
     @property
     def paths(self) -> list[str]:
@@ -37,11 +50,23 @@ class ReadOptions:
     prompt: PromptOptions
     generation: GenerationOptions  # the defaults for a row that brings settings of its own
     max_image_bytes: int
-    kept_columns: dict[
-        str, str
-    ]  # those that are read back from a row's stored `input`, each with the key that names it
+    # The columns that are read back from a row's stored `input`, each with the key that names it.
+    kept_columns: dict[str, str]
+    filter: str | None = None
+    transform: UserCode | None = None
+    folder: str = "/"  # that the config's relative paths start from
+    mode: StepMode = PLAIN
+    structured_steps: tuple[str, ...] = ()  # those of `mode.reads` whose replies are JSON
+    step_generation: GenerationOptions | None = None
+    also_named: tuple[str, ...] = ()  # by other steps, which must all see a row alike
+    settings: str = ""  # the id of those that make this run's results, in a folder that may have several
+
+    @property
+    def filter_columns(self) -> set[str]:
+        return expression(self.filter).columns - {"id"} if self.filter else set()
 
     @property
     def named_columns(self) -> set[str]:
         """The input's columns that sections other than `input` name."""
-        return self.prompt.columns() - {"row"} | self.kept_columns.keys()
+        named = self.prompt.columns() - {"row"} | self.kept_columns.keys() | self.filter_columns
+        return named - set(self.mode.reads) | set(self.also_named)

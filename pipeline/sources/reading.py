@@ -6,30 +6,71 @@ import pkgutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
 
 from pipeline.sources.columns import Columns
 from pipeline.sources.options import ReadOptions
-from pipeline.sources.row import Row, Shard
+from pipeline.sources.python_values import as_cell
+from pipeline.sources.row import File, Row, Shard
 from pipeline.sources.table import FORMATS
 from stages.core.errors import RowError, UsageError, first_line
+from stages.core.user_code import UserCode
 from stages.io.address import redact, redact_address, redact_widely
 
 
+class Arrange:
+    """Brings a reader's row to the columns that the config names, and finds its id."""
+
+    def __init__(self, reading: ReadOptions, file: File, from_tar: bool = False) -> None:
+        self._columns = Columns(reading, file, from_tar)
+        self._options = reading.input
+        self._transform = reading.transform
+
+    def __call__(self, row: Row) -> str:
+        for name, value in row.file.partition:
+            if row.columns.get(name) is None:
+                row.columns[name] = value
+        self._columns(row)
+        if self._transform and not row.error:
+            try:
+                self._transformed(row, self._transform)
+            except RowError as error:
+                row.error = RowError(error.kind, f"{row.place}: {redact(error.message)}")
+        return _id_of(row, self._options.id_column)
+
+    def _transformed(self, row: Row, code: UserCode) -> None:
+        function, before = _built(code), row.columns
+        with code.failing_the_row():
+            if not isinstance(after := function(dict(before)), Mapping):
+                raise RowError("user_code", f"{code.name} returned {type(after).__name__}, and not a row as a dict")
+            row.columns = {str(name): as_cell(value) for name, value in after.items()}
+        if (name := self._options.id_column) in before:
+            row.columns.setdefault(name, before[name])
+        media = self._options.media_columns(row.columns)
+        row.is_file &= all(row.columns.get(name) == before.get(name) for name in media)
+
+
+@cache
+def _built(code: UserCode) -> Callable[..., Any]:
+    return code.build()
+
+
 def read_shard(shard: Shard, reading: ReadOptions, skip: int = 0) -> Iterator[tuple[str, Row]]:
-    arrange, id_column = Columns(reading, shard.files[0], shard.format == "webdataset"), reading.input.id_column
+    arrange = Arrange(reading, shard.files[0], shard.format == "webdataset")
     read = pkgutil.resolve_name(FORMATS[shard.format].reader)
+    part, parts = map(int, (reading.input.shard or "0/1").split("/"))
     for file in shard.files:
         try:
             for row in read(file, reading):
+                row_id = arrange(row) if parts > 1 or not skip else ""
+                if parts > 1 and _number_of(row_id) % parts != part:
+                    continue
                 if skip:
                     skip -= 1
-                    continue
-                for name, value in file.partition:
-                    if row.columns.get(name) is None:
-                        row.columns[name] = value
-                arrange(row)
-                yield _id_of(row, id_column), row
+                else:
+                    yield row_id, row
         except MemoryError:
             raise UsageError(
                 f"a row of {redact_address(file.address)} is too large for this machine's memory"
@@ -47,6 +88,11 @@ def read_shard(shard: Shard, reading: ReadOptions, skip: int = 0) -> Iterator[tu
         ) as error:
             name = redact_address(file.address)
             raise UsageError(f"cannot read {name} as {shard.format}: {redact(first_line(error))}") from None
+
+
+def _number_of(row_id: str) -> int:
+    """By its id alone, so a row stays in its part as the input grows, and a repeated id meets its twin."""
+    return int.from_bytes(hashlib.blake2b(row_id.encode(), digest_size=8, person=b"shard").digest())
 
 
 def _id_of(row: Row, column: str | None) -> str:

@@ -24,6 +24,8 @@ class File:
     stamp: str = ""  # changes with the content, for an object that a store has listed
     partition: tuple[tuple[str, Any], ...] = ()  # columns that all of its rows have, and that it does not hold
     deleted: bytes = b""  # a bit for each row, which is set if its table has deleted the row
+    span: tuple[int, int] | None = None  # the part to read: rows of a parquet file, or bytes of a file of lines
+    lines_before: int = 0  # the span
 
     @property
     def folder(self) -> str:
@@ -46,7 +48,7 @@ class File:
 
 @dataclass(frozen=True)
 class Shard:
-    """What one read task reads: one table, or a run of image files."""
+    """What one task reads: a table or a span of it, or a run of image files."""
 
     format: str
     files: list[File]
@@ -59,6 +61,7 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)
     error: RowError | None = None
     generation: GenerationOptions | None = None  # the row's own
+    own_settings: tuple[str, ...] = ()  # the keys of it that the row has set
     is_file: bool = False  # the row is an image file, or a page of one
     notices: tuple[str, ...] = ()
     former_id: str | None = None  # the id that panscan 0.1 gave it, if that was another

@@ -53,6 +53,7 @@ FORMATS = {
         priority=1,
     ),
     "excel": SourceFormat("pipeline.sources.readers.excel:read_excel", ("xlsx", "xlsm"), priority=4),
+    "output": SourceFormat("pipeline.sources.readers.results:read_results", ()),
     "webdataset": SourceFormat(
         "pipeline.sources.readers.webdataset:read_webdataset",
         (*_or_compressed("tar"), "tgz"),

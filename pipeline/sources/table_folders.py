@@ -59,6 +59,21 @@ def live_files(root: str, files: dict[str, File]) -> dict[str, File]:
     return files
 
 
+def parts_of_output(root: str, files: dict[str, File]) -> list[str] | None:
+    """The results and errors of the folder, if it is a run's output."""
+    try:
+        with files[f"{root}/run.json"].open() as stream:
+            manifest = json.load(stream)
+        status, steps = manifest["status"], [step["name"] for step in manifest["config"].get("steps") or []]
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return None
+    if steps:
+        raise UsageError(f"input.path: give one step's folder, such as {redact_address(root)}/{steps[-1]}")
+    if status != "finished":
+        raise UsageError(f"input.path: the run in {redact_address(root)} is {status}; run it to its end first")
+    return [one for one in files if one.startswith((f"{root}/data/", f"{root}/errors/")) and one.endswith(".parquet")]
+
+
 def _delta_files(table: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each live file's address, with its partition and its deleted rows."""
     name = f"input.path: {redact_address(table)} is a Delta table"

@@ -1,12 +1,14 @@
 """Tells cheaply that a row has not changed since it was done. For the other rows there is `pipeline.planning.recheck`.
 
 A stored fingerprint has two halves. Both cover the row's columns. The quick one adds its image files' sizes and times,
-and the exact one their content. So a file is read again only if it was touched.
+and the exact one their content. So a file is read again only if it was touched. In a folder that may hold
+the results of several settings, their id follows, after a hyphen.
 """
 
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from pipeline.sources.options import InputOptions
@@ -18,23 +20,27 @@ from stages.core.record import Fingerprint, Picture, Record
 from stages.io.address import locate, redact, redact_widely, resolve, scheme_of
 
 NO_FINGERPRINT = "0" * 32
+_OF_A_FILE = ("image", "video", "page", "pages")
 
 
-def fingerprint_of(row: Row, options: InputOptions) -> Fingerprint:
+def fingerprint_of(row: Row, options: InputOptions, salt: str = "", shared: Sequence[str] = ()) -> Fingerprint:
+    """`salt` is whatever else decides on the row, and `shared` the local images that every row is given."""
     remasked = b""
-    if row.is_file:  # its one column is where the file lies, which a copy changes
-        text, files = _hash(b""), [row.file.address]
+    if row.is_file:  # its own columns say where the file lies, which a copy changes
+        added = sorted(item for item in row.columns.items() if item[0] not in _OF_A_FILE)
+        text, files = _hash((_ENCODER.encode(added) if added else "").encode() + salt.encode()), [row.file.address]
     else:
         chat, images = options.chat_column(row.columns), options.media_columns(row.columns)
         root = resolve(options.image_root) if options.image_root else row.file.folder
         values = sorted([item for item in row.columns.items() if item[1] is not None])
         remote_root = root if "://" in root else None
         cells = _ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind])
-        text = _hash(cells.encode())
+        text = _hash((cells + salt).encode())
         # panscan 0.1 masked more than credentials. Its results for such rows fail the quick test, and are mended.
         if "://" in cells and ("=" in cells or "@" in cells) and redact(cells) != redact_widely(cells):
             remasked = b"remasked"
         files = _local_files(row, chat, images, root)
+    files += shared
     stamps = [row.file.stamp if "://" in address else _stamp(address) for address in files]
     return Fingerprint(_hash(text + remasked + " ".join(stamps).encode()), text, tuple(files))
 
@@ -43,7 +49,12 @@ def stored_form(record: Record) -> str:
     if not (known := record.fingerprint):
         return NO_FINGERPRINT
     hashes = {picture.address: picture.sha256 for picture in record.media}
-    return (known.quick + _exact(known, [hashes.get(address, "") for address in known.files])).hex()
+    halves = known.quick + _exact(known, [hashes.get(address, "") for address in known.files])
+    return halves.hex() + (known.settings and f"-{known.settings}")
+
+
+def settings_in(stored: str) -> str:
+    return stored[33:]
 
 
 def quick_halves(stored: list[str]) -> bytes:
@@ -51,7 +62,7 @@ def quick_halves(stored: list[str]) -> bytes:
 
 
 def exact_matches(record: Record, stored: str) -> bool:
-    return stored_form(record)[16:] == stored[16:]
+    return stored_form(record)[16:32] == stored[16:32]
 
 
 def _exact(known: Fingerprint, file_hashes: list[str]) -> bytes:

@@ -25,11 +25,16 @@ class _Note(BaseModel, extra="forbid"):
 
 
 class Merge(_Note):
-    """A compaction. Once the target exists, its sources count as deleted."""
+    """A compaction. Once a target exists, its sources count as deleted."""
 
     NAME = ".merge.json"
     target: str
     sources: list[str]
+    others: dict[str, list[str]] = {}  # targets that other tasks write meanwhile
+
+    @property
+    def groups(self) -> dict[str, list[str]]:
+        return {self.target: self.sources} | self.others
 
 
 class Replacement(_Note):

@@ -28,6 +28,8 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     model_commit: str | None
     model_files: dict[str, str] | None = None
+    settings_id: str = ""  # of `config`, in a step's folder
+    redone_with: dict[str, dict[str, Any]] = Field(default_factory=dict)  # other `generation` sections, by their ids
     executor: str | None = None  # "local" or "ray", if it had rows to do
     engine_died: bool = False  # and that ended the run
     versions: dict[str, str]
@@ -74,6 +76,11 @@ class Manifest(BaseModel):
         content = json.dumps(self.model_dump(), indent=2).encode() + b"\n"
         for name in [record_of(self.run_id), *([MANIFEST] if describes_folder else [])]:
             output.write(name, content)
+
+    @property
+    def steps(self) -> list[str]:
+        """Their names, if this is the folder of a whole recipe."""
+        return [step["name"] for step in self.config.get("steps") or []]
 
     @property
     def checkpoint(self) -> Checkpoint:

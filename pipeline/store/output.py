@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any, Literal, get_args
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import Field
 
@@ -19,14 +20,14 @@ from stages.core.options import Options
 from stages.io.address import locate, redact, redact_address, resolve, scheme_of, store_errors
 from stages.io.atomic import atomic_write
 
-Folder = Literal["data", "errors", "replaced"]
+Folder = Literal["data", "errors", "skipped", "replaced"]
 # A placeholder in a folder with no rows, since DuckDB and others fail on a pattern that matches no file.
 EMPTY = "empty.parquet"
-LOCKS = ".locks"
+LOCKS, INDEX = ".locks", ".index"
 LAST_SCORING = ".last-scoring.json"
 SCORES, ROW_SCORES, REPORT, COMPARISON = "scores.json", "scores.parquet", "report.html", "comparison.html"
 RUN_ID = r"\d{8}T\d{6}-[0-9a-f]{6}"
-_PART = re.compile(rf"(?:data|errors|replaced)/(?:part|merged)-({RUN_ID})(?:-\d+)+\.parquet")
+_PART = re.compile(rf"(?:data|errors|skipped|replaced)/(?:part|merged)-({RUN_ID})(?:-\d+)+\.parquet")
 _UPLOADED = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's folder, and later deletes it
 _TEMPORARY = re.compile(r"\.draft-[0-9a-f]{32}")
 
@@ -42,7 +43,7 @@ def is_read_only(error: BaseException | None) -> bool:
 
 def is_part(name: str) -> bool:
     folder, _, file = name.partition("/")
-    if folder == "replaced":
+    if folder in ("skipped", "replaced"):
         return bool(run_of(name))
     return file.endswith(".parquet") and not file.startswith(".") and file != EMPTY
 
@@ -75,6 +76,10 @@ class Output:
         except (ImportError, ValueError) as error:
             raise UsageError(f"cannot open {self}: {first_line(error)}") from None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the store for itself."""
+        return Output, (self.address, self.claim)
+
     def __str__(self) -> str:
         return redact_address(self.address)
 
@@ -103,6 +108,10 @@ class Output:
         except OSError as error:
             raise UsageError(f"cannot read {self}: {redact(first_line(error))}") from None
 
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        with store_errors():
+            return self._store.cat_file(f"{self._root}/{name}", start, end) if end > start else b""
+
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as file:
             file.write(content)
@@ -111,7 +120,7 @@ class Output:
         if self.local:
             self._check_claim()  # before any folder is made
         # Outside the folders that readers list. `remove_temporary_files` takes only those of a run.
-        folder = f"{self._root}/{LOCKS}" if name.startswith(LOCKS) else self._root
+        folder = f"{self._root}/{name.partition('/')[0]}" if name.startswith((LOCKS, INDEX)) else self._root
         temporary = f"{folder}/.{'draft' if self.claim else 'saving'}-{uuid.uuid4().hex}"
         return atomic_write(f"{self.address}/{name}", temporary, durable=True, before_publish=self._check_claim)
 
@@ -197,8 +206,9 @@ class Output:
 
     def find(self, folder: Folder, row_id: str) -> dict[str, Any] | None:
         for part in self.parts(folder):
-            if any(row_id in batch["id"].to_pylist() for batch in self.batches(part, ["id"])):
-                return next(row for b in self.batches(part, rows=64) for row in b.to_pylist() if row["id"] == row_id)
+            if any(pc.index(batch["id"], row_id).as_py() >= 0 for batch in self.batches(part, ["id"], 2**16)):
+                found = (batch.filter(pc.equal(batch["id"], row_id)) for batch in self.batches(part, rows=1024))
+                return next(filter(len, found)).to_pylist()[0]
         return None
 
     def rows(self, folder: Folder, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:

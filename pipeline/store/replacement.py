@@ -61,7 +61,7 @@ class Replacer:
         self._thread.shutdown()
         self.settle()
         if self._note.overwrite and not self.overwrote:
-            self._output.remove_parts("errors", self._note.split(self._output.parts("errors"))[1], schema.ERRORS)
+            self._discard(own=True)
         if final:
             self._output.remove(Replacement.NAME)
 
@@ -75,7 +75,7 @@ class Replacer:
 
     def _move_superseded(self) -> None:
         output = self._output
-        old, new = self._note.split(output.parts("data") + output.parts("errors"))
+        old, new = self._note.split([part for folder in schema.OUTCOMES for part in output.parts(folder)])
         if not (new := [part for part in new if part not in self._settled]):
             return
         successors, columns = keys_in(output, new), stored_format(output).columns
@@ -99,10 +99,15 @@ class Replacer:
             self.moved += leaving
         self._settled.update(new)
 
+    def _discard(self, own: bool) -> None:
+        """This run's parts, or those of earlier ones."""
+        for folder, columns in schema.OUTCOMES.items():
+            if parts := list(filter(run_of, self._note.split(self._output.parts(folder))[own])):
+                self._output.remove_parts(folder, parts, columns)
+
     def _discard_earlier_runs(self) -> None:
         output = self._output
-        for folder, columns in schema.FOLDERS.items():
-            output.remove_parts(folder, list(filter(run_of, self._note.split(output.parts(folder))[0])), columns)
+        self._discard(own=False)
         for name in (*output.parts("replaced"), LAST_SCORING):
             output.remove(name)
         if record := output.read(record_of(self._note.run_id)):

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from pipeline.store import schema
 from pipeline.store.id_index import Keys, Mask, keys_of
-from pipeline.store.output import EMPTY, Output
+from pipeline.store.output import EMPTY, Folder, Output
 from pipeline.store.ownership import check_changeable, columns_of, remove_derived
 from pipeline.store.row_groups import GROUP_BYTES, GROUP_ROWS, write_tables
 from pipeline.store.versions import stored_format
@@ -18,22 +18,25 @@ def write_batches(output: Output, part: str, batches: Iterable[pa.RecordBatch]) 
     tables = _regrouped(batches)
     first = list(islice(tables, 1))
     results = schema.DATA_1 if first and first[0].column_names == schema.DATA_1.names else schema.DATA
+    others = {"errors": schema.ERRORS, "skipped": schema.SKIPPED}
     with output.writing(part) as file:
-        write_tables(file, chain(first, tables), schema.ERRORS if part.startswith("errors/") else results)
+        write_tables(file, chain(first, tables), others.get(part.partition("/")[0], results))
 
 
-def keep_errors(output: Output, keep: Callable[[Keys], Mask]) -> None:
+def keep_rows(output: Output, folder: Folder, keep: Callable[[Keys], Mask]) -> None:
+    """For errors and skipped rows, which cost nothing to make again."""
+
     def kept(batch: pa.RecordBatch) -> Mask:
         return keep(keys_of(batch["id"].to_pylist()))
 
     emptied = []
-    for part in output.parts("errors"):
+    for part in output.parts(folder):
         masks = [kept(batch) for batch in output.batches(part, ["id"])]
         if not any(mask.any() for mask in masks):
             emptied.append(part)
         elif not all(mask.all() for mask in masks):
             write_batches(output, part, (batch.filter(kept(batch)) for batch in output.batches(part)))
-    output.remove_parts("errors", emptied, schema.ERRORS)
+    output.remove_parts(folder, emptied, schema.OUTCOMES[folder])
 
 
 def rename_results(output: Output, new_ids: dict[str, str]) -> None:

@@ -13,7 +13,11 @@ GROUP_ROWS = 8192
 
 
 def write_rows(stream: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schema) -> int:
-    return write_tables(stream, (pa.Table.from_pylist(group, schema) for group in _groups(rows)), schema)
+    return write_tables(stream, tables_of(rows, schema), schema)
+
+
+def tables_of(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa.Table]:
+    return (pa.Table.from_pylist(group, schema) for group in _groups(rows))
 
 
 def write_tables(stream: IO[bytes], tables: Iterable[pa.Table], schema: pa.Schema) -> int:

@@ -8,7 +8,7 @@ from pipeline.store.fingerprint import stored_form
 from pipeline.store.output import Folder, OutputOptions
 from stages.core.conversation import Message, Text
 from stages.core.record import Picture, Record
-from stages.io.address import redact_address
+from stages.io.address import redact, redact_address
 from stages.media.pages import with_page
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
@@ -51,9 +51,11 @@ ERRORS = pa.schema(
         "fingerprint": pa.string(),
     }
 )
+SKIPPED = pa.schema({"id": pa.string(), "input": pa.string(), "fingerprint": pa.string()})
 _OF_A_CLIP = ("sha256", "width", "height", "duration", "times")
 FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
-COLUMNS: dict[Folder, pa.Schema] = FOLDERS | {"replaced": DATA}
+OUTCOMES: dict[Folder, pa.Schema] = FOLDERS | {"skipped": SKIPPED}  # each id is in one of these
+COLUMNS: dict[Folder, pa.Schema] = OUTCOMES | {"replaced": DATA}
 
 
 def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
@@ -90,6 +92,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
         "input": record.input,
         "fingerprint": stored_form(record),
         "reasoning": reply.reasoning and _storable(reply.reasoning),
+        "responses": reply.samples and list(map(_storable, reply.samples)),
         "video_info": [
             {"path": address_of(clip)} | {name: getattr(clip, name) for name in _OF_A_CLIP} for clip in record.videos
         ],
@@ -103,13 +106,14 @@ def stored_parts(message: Message) -> list[tuple[str, str | None]]:
 
 
 def error_row(record: Record) -> dict[str, Any]:
+    """Or a skipped row, whose columns are some of these."""
     failure = record.failure
     assert failure is not None
     return {
         "id": record.id,
         "stage": failure.stage,
         "error": failure.kind,
-        "message": _storable(failure.message),
+        "message": _storable(redact(failure.message)),
         "retryable": failure.retryable,
         "input": _storable(record.input),
         "fingerprint": stored_form(record),

@@ -4,10 +4,9 @@ import errno
 import resource
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -19,39 +18,12 @@ from pipeline.store.manifest import MANIFEST, Manifest, record_of
 from pipeline.store.output import ROW_SCORES, SCORES, Folder, Output, is_part
 from pipeline.store.ownership import check_parts
 from pipeline.store.replacement import keys_in
-from pipeline.terminal import say
 
-T = TypeVar("T")
-_TRIES = 200
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "ino")
 
 
-class _ChangedError(Exception):
+class ChangedError(Exception):
     """A file is no longer as it was listed."""
-
-
-def consistently(outputs: list[Output], read: Callable[..., T]) -> T:
-    """Calls `read` with a snapshot of each output. It may be cut short and called again, so it must publish last.
-
-    The first call reads the files where they are. If one changes meanwhile, the next has them all pinned.
-    """
-    restarts = 0
-    for attempt in range(_TRIES):
-        with ExitStack() as stack:
-            try:
-                snapshots = [Snapshot(output) for output in outputs]
-                for snapshot in snapshots if restarts else ():
-                    # On NFS, an open file does not outlast its removal by another machine.
-                    snapshot.pin(stack, copy=not snapshot.local or restarts > 1)
-            except _ChangedError:
-                time.sleep(min(0.02 * attempt, 2))
-                continue
-            try:
-                return read(*snapshots)
-            except _ChangedError as error:
-                say(f"Note: a job changed {error} while it was being read. Starting again.")
-                restarts += 1
-    raise IncompleteError(f"{outputs[-1]} changes faster than it can be listed; try again when its job has ended")
 
 
 class Snapshot(Output):
@@ -60,6 +32,7 @@ class Snapshot(Output):
     def __init__(self, output: Output) -> None:
         super().__init__(output.address)
         self.source = output  # as it is now, and to write through
+        self.members: list[Snapshot] = []  # that its rows come from, if it has none of its own
         self._pinned: dict[str, IO[bytes]] = {}
         self._superseded = Index()
         self._older: set[str] = set()
@@ -67,11 +40,11 @@ class Snapshot(Output):
         # A listing is not atomic. If no file changed from before it to after it, it can lack only the newest parts.
         before, self._files, after = (_files(output) for _ in range(3))
         if not _kept(before, self._files) or not _kept(self._files, after) or self._texts != _texts(output):
-            raise _ChangedError
+            raise ChangedError
         Manifest.require(self)
         check_parts(output)
-        if (merge := Merge.load(self)) and merge.target in self._files:
-            self._hide(merge.sources)
+        for target, sources in merge.groups.items() if (merge := Merge.load(self)) else ():
+            self._hide(sources if target in self._files else [])
         if note := Replacement.load(self):
             old, new = note.split([name for name in self._files if name != ROW_SCORES])
             if not note.overwrite:
@@ -85,6 +58,8 @@ class Snapshot(Output):
 
     def pin(self, stack: ExitStack, copy: bool) -> None:
         """Holds every file open, or a temporary copy of it."""
+        for member in self.members:
+            member.pin(stack, copy)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # over the system's own limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + len(self._files), hard), hard))
@@ -136,7 +111,7 @@ class Snapshot(Output):
 
     def _check(self, name: str) -> None:
         if not _same(self._files[name], self.info(name)):
-            raise _ChangedError(f"{self}/{name}")
+            raise ChangedError(f"{self}/{name}")
 
     def _hide(self, names: list[str]) -> None:
         for name in names:

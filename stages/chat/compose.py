@@ -5,16 +5,17 @@ import json
 import math
 import re
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import Field
 
 from stages.chat import unused_media
-from stages.chat.image_placement import Break, ImageSlot, Turn, UnplacedChat
+from stages.chat.image_placement import Break, ImageSlot, Item, Turn, UnplacedChat
 from stages.chat.image_references import as_clip, pictures_in
 from stages.chat.layouts import parse_chat, parse_tools
 from stages.chat.prompt import Prompt, PromptOptions
-from stages.core.conversation import Span
+from stages.core.conversation import Span, count_images
 from stages.core.errors import RowError
 from stages.core.options import Options
 from stages.core.record import Picture, Record
@@ -62,72 +63,133 @@ class ColumnOptions(Options):
         return self.image_columns(names) + self.video_columns(names)
 
 
+@dataclass(frozen=True)
+class StepMode:
+    """How a step's row differs from a plain job's."""
+
+    reads: tuple[str, ...] = ()  # earlier steps, whose replies are columns
+    own_prompt: bool = False  # which takes the place of a row's chat
+    images: bool = True
+    whole_row: bool = False  # it goes to a function, and has no prompt
+
+
+PLAIN = StepMode()
+
+
 class Compose:
     name = "render"
 
-    def __init__(self, columns: ColumnOptions, prompt: PromptOptions) -> None:
+    def __init__(
+        self, columns: ColumnOptions, prompt: PromptOptions, mode: StepMode = PLAIN, folder: str = "/"
+    ) -> None:
+        """The examples' relative paths start from `folder`."""
         self._columns = columns
+        self._mode = mode
         self._prompt = Prompt(prompt)
         self._raw = prompt.raw is not None
+        self._examples, self.example_images = prompt.example_turns(folder)
+        self._shows_media = columns.images != [] and mode.images and not mode.whole_row
         # Such a prompt says nothing of a row, so without an image the model would have nothing to answer about.
-        self._needs_image = columns.images != [] and prompt.columns() <= set(columns.media_columns(prompt.columns()))
+        self._needs_image = self._shows_media and prompt.columns() <= set(columns.media_columns(prompt.columns()))
 
     def __call__(self, record: Record, columns: dict[str, Any], root: str) -> None:
         chat_column = self._columns.chat_column(columns)
         image_columns, video_columns = self._columns.image_columns(columns), self._columns.video_columns(columns)
-        used = {chat_column, self._columns.id_column, *image_columns, *video_columns}
-        others = {name: value for name, value in columns.items() if name not in used}
-        record.input = _as_json(others)
+        others = self.other_columns(columns)
+        record.input = as_json(others)
 
         images = {name: pictures_in(columns.get(name), root) for name in image_columns}
         images |= {name: list(map(as_clip, pictures_in(columns.get(name), root))) for name in video_columns}
         self._check_count(sum(map(len, images.values())))
-        for_marker: list[Picture] = []
         if chat_column:
-            draft = parse_chat(columns[chat_column], root, parts_alone=self._columns.images == [])
-            if isinstance(system := others.get("system"), str) and system.strip() and not _has_system_turn(draft):
-                draft.turns.insert(0, Turn("system", [Span(system)], may_hold_markers=False))
-            record.is_chat, record.tools = True, _plain_tools(others.get("tools"))
-            if name := self._columns.reference_turn:
-                record.input = _as_json(others | _take_reference(draft, name, others))
-            unplaced = _unplaced(draft, images, from_config=False)
-            draft.open_markers(len(unplaced) - draft.gaps, trusted_only=False)
-        elif self._needs_image and not any(images.values()):
-            raise RowError("no_image", "the row has no image, and the prompt takes nothing else from it")
-        else:
-            record.raw = self._raw
-            draft = self._prompt.draft(columns, images)
-            unplaced = _unplaced(draft, images, from_config=True)
-            draft.open_markers(len(unplaced), trusted_only=True)
-            if self._raw and not draft.gaps:  # the model's own marker places them, once it is known
-                unplaced, for_marker = [], unplaced
-            elif not draft.gaps and not draft.markers(trusted_only=True):
-                user = next(turn for turn in draft.turns if turn.role == "user")
-                user.items[:0] = [ImageSlot()] * len(unplaced)
-        record.messages, media = draft.fill(unplaced)
-        record.images, record.videos = ([one for one in media if one.is_video == kind] for kind in (False, True))
-        if record.raw and record.videos:
-            raise RowError("unsupported_part", "prompt.raw has no place for a clip; use prompt.user")
-        if for_marker and record.images:
-            raise RowError("image_count", "prompt.raw must place all of a row's images by column, or all by marker")
-        record.images += for_marker
+            reference = self._from_chat(record, columns[chat_column], others, images, root)
+            if self._mode.own_prompt:
+                asked = next((turn.text for turn in reversed(record.messages) if turn.role == "user"), None)
+                columns, images = {"question": asked} | columns | reference, {"images": record.media}
+                record.is_chat, record.tools = False, []
+        if not record.is_chat:
+            self._from_prompt(record, columns, images if self._mode.images else {name: [] for name in images})
         self._check_count(len(record.images))
-        if self._columns.images is None:
-            unused_media.check_columns(record, others)
-        if self._columns.images != []:
+        if self._shows_media:
+            if self._columns.images is None:
+                unused_media.check_columns(record, {k: v for k, v in others.items() if k not in self._mode.reads})
             unused_media.check_markers(record, any(map(_NUMBERED_COLUMN.fullmatch, image_columns)))
         if not all(message.parts for message in record.messages):
             raise RowError("empty_prompt", "the prompt is empty for this row, and the row has no image")
         if _SURROGATE.search("".join([record.input, *(turn.text + turn.reasoning for turn in record.messages)])):
             raise RowError("bad_text", "the row's text is not valid Unicode; save the file as UTF-8")
+        if self._examples:
+            self._add_examples(record)
+
+    def other_columns(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Those that are stored as the row's `input`."""
+        options = self._columns
+        used = {options.chat_column(columns), options.id_column, *options.media_columns(columns)}
+        return {name: value for name, value in columns.items() if name not in used}
+
+    def _from_chat(
+        self, record: Record, chat: Any, others: dict[str, Any], images: dict[str, list[Picture]], root: str
+    ) -> dict[str, str]:
+        """Returns the column that `input.reference_turn` makes."""
+        draft, reference = parse_chat(chat, root, parts_alone=self._columns.images == []), {}
+        if not any(turn.role == "system" for turn in draft.turns) and not self._mode.own_prompt:
+            if isinstance(system := others.get("system"), str) and system.strip():
+                draft.turns.insert(0, Turn("system", [Span(system)], may_hold_markers=False))
+            else:
+                draft.turns[:0] = self._prompt.draft(others, {}, only="system").turns
+        record.is_chat, record.tools = True, _plain_tools(others.get("tools"))
+        if name := self._columns.reference_turn:
+            record.input = as_json(others | (reference := _take_reference(draft, name, others)))
+        unplaced = _unplaced(draft, _not_yet_in(draft, images), from_config=False)
+        draft.open_markers(len(unplaced) - draft.gaps, trusted_only=False)
+        _fill(record, draft, unplaced)
+        return reference
+
+    def _from_prompt(self, record: Record, columns: dict[str, Any], images: dict[str, list[Picture]]) -> None:
+        if self._mode.whole_row:
+            media: list[Item] = [picture for cell in images.values() for picture in cell]
+            record.columns = columns
+            return _fill(record, UnplacedChat([Turn("user", media)] if media else []), [])
+        if self._needs_image and not any(images.values()):
+            raise RowError("no_image", "the row has no image, and the prompt takes nothing else from it")
+        record.raw, for_marker = self._raw, list[Picture]()
+        draft = self._prompt.draft(columns, images)
+        unplaced = _unplaced(draft, images, from_config=True)
+        draft.open_markers(len(unplaced), trusted_only=True)
+        if self._raw and not draft.gaps:  # the model's own marker places them, once it is known
+            unplaced, for_marker = [], unplaced
+        elif not draft.gaps and not draft.markers(trusted_only=True):
+            user = next(turn for turn in draft.turns if turn.role == "user")
+            user.items[:0] = [ImageSlot()] * len(unplaced)
+        _fill(record, draft, unplaced)
+        if record.raw and record.videos:
+            raise RowError("unsupported_part", "prompt.raw has no place for a clip; use prompt.user")
+        if for_marker and record.images:
+            raise RowError("image_count", "prompt.raw must place all of a row's images by column, or all by marker")
+        record.images += for_marker
+        return None
+
+    def _add_examples(self, record: Record) -> None:
+        start = next((index for index, turn in enumerate(record.messages) if turn.role != "system"), 0)
+        record.messages[start:start], before = self._examples, count_images(record.messages[:start])
+        record.images[before:before] = map(replace, self.example_images)
+        record.example_images = len(self.example_images)
 
     def _check_count(self, images: int) -> None:
         if images > (limit := self._columns.max_images):
             raise RowError("too_many_images", f"the row has {images:,} images, over {limit:,} (input.max_images)")
 
 
-def _has_system_turn(draft: UnplacedChat) -> bool:
-    return any(turn.role == "system" for turn in draft.turns)
+def _fill(record: Record, draft: UnplacedChat, unplaced: list[Picture]) -> None:
+    record.messages, media = draft.fill(unplaced)
+    record.images, record.videos = ([one for one in media if one.is_video == kind] for kind in (False, True))
+
+
+def _not_yet_in(draft: UnplacedChat, images: dict[str, list[Picture]]) -> dict[str, list[Picture]]:
+    """Without a column that only lists the chat's own images or clips again, as our export's do."""
+    own = [item for turn in draft.turns for item in turn.items if isinstance(item, Picture)]
+    kinds = [[one for one in own if one.is_video == kind] for kind in (False, True)]
+    return {name: cell for name, cell in images.items() if draft.gaps or cell not in kinds}
 
 
 def _plain_tools(cell: Any) -> list[dict[str, Any]]:
@@ -161,7 +223,7 @@ def _unplaced(draft: UnplacedChat, images: dict[str, list[Picture]], from_config
     return stills
 
 
-def _as_json(columns: dict[str, Any]) -> str:
+def as_json(columns: dict[str, Any]) -> str:
     return json.dumps(_plain(columns), ensure_ascii=False)
 
 

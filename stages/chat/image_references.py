@@ -12,6 +12,7 @@ from stages.chat.cells import structured
 from stages.core.errors import RowError
 from stages.core.record import Picture
 from stages.io.address import is_web, resolve, scheme_of, without_query
+from stages.media.pages import split_page
 
 # The first bytes of a JPEG, PNG, GIF, WebP, TIFF, BMP, PDF, and AVIF or HEIC, in base64. A file's name has a dot.
 BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|Qk|JVBERi|AAAA.GZ0eX)[^.]{40,}")
@@ -64,6 +65,9 @@ def picture_in(value: Any, root: str) -> Picture | None:
     if len(value) > _LONGEST_ADDRESS or "\0" in value:
         raise RowError("bad_image_cell", "the cell is neither an address nor an image in base64")
     try:
+        if "#page=" in value and not os.path.exists(resolve(value, root)):  # as our own output writes it
+            document, page = split_page(value)
+            return Picture(_address(document, root), page=page)
         return Picture(_address(value, root), is_video=_names_a_clip(value)) if value else None
     except ValueError:
         raise RowError("bad_url", "the image's address is not valid") from None

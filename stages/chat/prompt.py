@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import field_validator, model_validator
+from pydantic import JsonValue, field_validator, model_validator
 
 from stages.chat.choices import lettered, options_in
+from stages.chat.expressions import Sandbox
 from stages.chat.image_placement import Item, Turn, UnplacedChat
-from stages.core.conversation import Span
+from stages.chat.layouts import parse_chat
+from stages.core.conversation import Message, Span
 from stages.core.errors import RowError, first_line
 from stages.core.options import Options
 from stages.core.record import Picture
@@ -27,6 +27,7 @@ class PromptOptions(Options):
     user: str | None = "{{ question }}"
     assistant: str | None = None
     raw: str | None = None
+    examples: tuple[dict[str, JsonValue], ...] = ()
     allow_control_tokens: bool = False
 
     @field_validator("system", "user", "assistant", "raw")
@@ -40,11 +41,24 @@ class PromptOptions(Options):
 
     @model_validator(mode="after")
     def _raw_stands_alone(self) -> "PromptOptions":
-        others = ("system", "user", "assistant")
+        others = ("system", "user", "assistant", "examples")
         clash = sorted(key for key in others if getattr(self, key) not in (None, type(self).model_fields[key].default))
         if self.raw is not None and clash:
             raise ValueError(f"raw is the whole prompt, so it cannot go with {' or '.join(clash)}")
+        try:
+            self.example_turns("/")
+        except RowError as error:
+            raise ValueError(f"examples: {error}") from None
         return self
+
+    def example_turns(self, folder: str) -> tuple[list[Message], list[Picture]]:
+        """With their images, whose relative paths start from the folder."""
+        messages, pictures = parse_chat(list(self.examples), folder).fill([]) if self.examples else ([], [])
+        if any(message.role == "system" for message in messages):
+            raise RowError("bad_chat", "a system turn goes in prompt.system")
+        if any(picture.is_video for picture in pictures):
+            raise RowError("unsupported_part", "they may hold images, but no clips")
+        return messages, pictures
 
     def sources(self) -> list[tuple[str, str]]:
         """The role and the template of each turn."""
@@ -55,24 +69,22 @@ class PromptOptions(Options):
 
     def columns(self) -> set[str]:
         """The columns that the templates name."""
-        return {
-            name for _, text in self.sources() for name in jinja2.meta.find_undeclared_variables(_JINJA.parse(text))
-        }
+        return {name for _, text in self.sources() for name in _JINJA.names_in(text)}
 
 
 class Prompt:
     def __init__(self, options: PromptOptions) -> None:
         self._templates = [(role, _JINJA.from_string(source)) for role, source in options.sources()]
 
-    def draft(self, columns: dict[str, Any], images: dict[str, list[Picture]]) -> UnplacedChat:
-        """The turns, holding those images that the templates place by their column."""
+    def draft(self, columns: dict[str, Any], images: dict[str, list[Picture]], only: str = "") -> UnplacedChat:
+        """The turns, holding those images that the templates place by their column. `only` picks a role."""
         pictures: list[Picture] = []
         values = {name: value for name, value in columns.items() if value is not None}
         for name, cell in images.items():
             values[name] = _Images(_Image(len(pictures) + offset) for offset in range(len(cell)))
             pictures += cell
         turns = []
-        for role, template in self._templates:
+        for role, template in (one for one in self._templates if only in ("", one[0])):
             try:
                 text = template.render({"row": values} | values)
             except jinja2.UndefinedError as error:
@@ -110,18 +122,11 @@ class _Images(list[_Image]):
         return "".join(map(str, self))
 
 
-class _Missing(jinja2.StrictUndefined):
-    """An absent or null value: false in a test, and an error when printed."""
-
-    def __bool__(self) -> bool:  # type: ignore[override]
-        return False
-
-
 def _fence(value: Any) -> str:
     if value is None:
         raise jinja2.UndefinedError("a value is null")
     return f"{_SIGN}({value}{_SIGN})"
 
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=_Missing, finalize=_fence)
+_JINJA = Sandbox(finalize=_fence)
 _JINJA.filters["lettered"] = lambda cell: "\n".join(lettered(options_in(cell)))

@@ -19,6 +19,7 @@ class SecondTry(Options):
 
 class GenerationOptions(Options):
     max_new_tokens: int = Field(256, ge=1)
+    n: int = Field(1, ge=1, le=1024)
     max_thinking_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(0, ge=0)
     top_k: int = Field(0, ge=0)  # 0: off
@@ -61,9 +62,9 @@ class GenerationOptions(Options):
             "rank": self.rank,
         }
         if self.rank and (
-            self.temperature or self.top_k or self.top_p < 1 or self.repetition_penalty or self.second_try
+            self.temperature or self.top_k or self.top_p < 1 or self.repetition_penalty or self.second_try or self.n > 1
         ):
-            raise ValueError("rank draws no tokens, so it takes no sampling settings and no second_try")
+            raise ValueError("rank draws no tokens, so it takes no sampling settings, n or second_try")
         if len(names := [name for name, value in given.items() if value]) > 1:
             raise ValueError(f"{' and '.join(names)} cannot go together")
         return self

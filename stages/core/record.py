@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stages.core.request import Candidate, Request
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+SKIPPED = "skipped"  # the kind of a `Failure` that is none: a filter dropped the row
 FinishReason = Literal["stop", "length", "repetition"]
 
 
@@ -50,6 +51,8 @@ class Reply:
     tries: int = 1
     option_logprobs: list[float] | None = None
     reasoning: str | None = None
+    samples: list[str] | None = None  # under `generation.n` above 1: every reply, this one first
+    samples_cut: int = 0  # of the others
     at_stop_string: bool = False  # one of `generation.stop` ended it
     usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
 
@@ -75,6 +78,7 @@ class Fingerprint(NamedTuple):
     quick: bytes
     text: bytes
     files: tuple[str, ...]
+    settings: str = ""  # the id of those that make its result, in a folder that may have several
 
 
 @dataclass
@@ -89,6 +93,9 @@ class Record:
     raw: bool = False  # the one message is a whole prompt, for no chat template
     images: list[Picture] = field(default_factory=list)
     videos: list[Picture] = field(default_factory=list)
+    example_images: int = 0  # the first of `images`, which are those of `prompt.examples`
+    filter: tuple[str, dict[str, Any]] | None = None  # one that waits for the images' sizes, with its columns
+    columns: dict[str, Any] | None = None  # for a step that is a function
     as_given: tuple[list[Message], list[Picture]] | None = None  # while frames stand in for its clips
     generation: GenerationOptions | None = None  # in place of the config's
     prompt: str = ""
@@ -102,9 +109,14 @@ class Record:
     def media(self) -> list[Picture]:
         return self.images + self.videos
 
+    @property
+    def skipped(self) -> bool:
+        return self.failure is not None and self.failure.kind == SKIPPED
+
     def fail(self, stage: str, error: RowError) -> None:
         self.failure = Failure(stage, error.kind, error.message, error.retryable)
         self.images, self.videos, self.as_given, self.request = [], [], None, None
+        self.columns = self.filter = None
 
 
 class Stage(Protocol):

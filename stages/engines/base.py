@@ -1,5 +1,6 @@
 """What all engines share: answering a record, and `generation.second_try`."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from stages.core.meter import Meter
 from stages.core.record import Record, Reply
 from stages.core.request import Request
 from stages.engines.reasoning import think_and_answer
+
+_NEXT_SAMPLE = 2**33  # added to the seed
 
 
 class EngineDiedError(Exception):
@@ -28,13 +31,34 @@ class BaseEngine:
         assert request is not None
         if request.options.constrained and request.reply_start:
             raise RowError("bad_chat", "the chat ends with the start of a reply, so the reply cannot be structured")
-        reply = await self._answer(request)
-        if request.options.second_try and reply.finish_reason != "stop":
-            second = await self._answer(replace(request, options=request.options.for_second_try()))
-            reply = replace(second if second.finish_reason == "stop" else reply, tries=2)
+        reply, *others = replies = await self.samples(request)
+        if others:
+            prompt, counts = reply.token_counts[0], [one.token_counts[1] for one in replies]
+            usage = prompt, None if counts[0] is None else sum(filter(None, counts))
+            cut = sum(one.finish_reason != "stop" for one in others)
+            reply = replace(reply, samples=[one.text for one in replies], samples_cut=cut, usage=usage)
         if reply.reasoning and not reply.text and reply.finish_reason == "stop":
             raise RowError("no_reply", f"the model ended with reasoning and no answer: …{reply.reasoning[-300:]}")
         record.reply, record.request = reply, None
+
+    async def samples(self, request: Request, start: int = 0) -> list[Reply]:
+        """Each is a row of the batch. They share their images and their prompt through the engine's caches."""
+        if (options := request.options).n == 1:
+            return [await self.tried_again(request, await self._answer(request))]
+        settings = ({"n": 1, "seed": options.seed + _NEXT_SAMPLE * number} for number in range(start, options.n))
+        singles = (self.samples(replace(request, options=options.model_copy(update=one))) for one in settings)
+        replies = []
+        for outcome in await asyncio.gather(*singles, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            replies += outcome
+        return replies
+
+    async def tried_again(self, request: Request, reply: Reply) -> Reply:
+        if not request.options.second_try or reply.finish_reason == "stop":
+            return reply
+        second = await self._answer(replace(request, options=request.options.for_second_try()))
+        return replace(second if second.finish_reason == "stop" else reply, tries=2)
 
     async def _answer(self, request: Request) -> Reply:
         if request.thinking:

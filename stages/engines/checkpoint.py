@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stages.core.errors import UsageError, first_line
+from stages.core.user_code import UserCode
 from stages.engines.digest import digests_of
 from stages.engines.options import ModelOptions
-from stages.engines.table import ENGINES
+from stages.engines.table import ENGINES, FUNCTION
 
 _ADAPTER_CONFIG, _OF_ADAPTER = "adapter_config.json", "adapter/"
 
@@ -20,10 +21,14 @@ class Checkpoint:
     files: dict[str, str] | None = field(default=None, compare=False)  # a folder's and an adapter's, with digests
     adapter: "Checkpoint | None" = None
     trusted: bool = False  # its own code may run
+    code: UserCode | None = None  # in place of a model
 
 
 def find_checkpoint(model: ModelOptions, earlier: Checkpoint | None = None) -> Checkpoint:
     """The hub commit of an `earlier` run stays pinned, so a model that was updated there does not mix in."""
+    if model.engine == FUNCTION:
+        (code := UserCode.find(model.name, "function")).load()
+        return Checkpoint(model.name, files={"code": code.digest}, code=code)
     if not ENGINES[model.engine].loads_weights:
         return Checkpoint(model.name)
     name, adapter = model.name, None

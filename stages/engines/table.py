@@ -18,6 +18,7 @@ class EngineEntry:
     spawns_processes: bool = False
 
 
+FUNCTION = "function"  # the engine of a step that is the user's own code
 _WITH_PROCESSOR = (
     "model.revision",
     "model.trust_remote_code",
@@ -69,6 +70,7 @@ ENGINES = {
         extra="vllm",
         spawns_processes=True,
     ),
+    FUNCTION: EngineEntry("stages.engines.function.build", keys=("resources.gpus_per_engine",), loads_weights=False),
     "openai": EngineEntry(
         "stages.engines.openai.build",
         keys=(

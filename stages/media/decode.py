@@ -52,11 +52,11 @@ class Decode:
         self._recent: SizedCache[tuple[str, int | None], Image.Image] = SizedCache(
             _CACHE_BYTES, lambda image: 4 * image.width * image.height + 1024
         )
-        Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         warnings.filterwarnings("ignore", module=r"PIL\.")
         self._formats = (*_FORMATS, "HEIF") if _register_heif() else _FORMATS
 
     def __call__(self, record: Record) -> None:
+        Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         for number, picture in enumerate(record.images, 1):
             pixels = self._recent.get(picture.key)
             if pixels is None:

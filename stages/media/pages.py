@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
@@ -16,6 +17,7 @@ _POINTS_PER_INCH = 72
 _MOST_CHARACTERS = 2**16  # of a page's text layer
 _JOINED = str.maketrans("", "", "\x02\ufffe")  # PDFium's marks for a hyphen at the end of a line
 _REDUCED_COPY = 1  # the bit of a TIFF's NewSubfileType that marks a thumbnail
+_pdfium = threading.RLock()  # it is not thread-safe
 
 
 def with_page(name: str, page: int | None) -> str:
@@ -100,7 +102,7 @@ def _opened(stream: IO[bytes]) -> Iterator[Any]:
     import pypdfium2
 
     try:
-        with closing(pypdfium2.PdfDocument(stream)) as document:
+        with _pdfium, closing(pypdfium2.PdfDocument(stream)) as document:
             yield document
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):

@@ -10,6 +10,7 @@ from pipeline.execution.job import DropPixels, Job
 from pipeline.run import run_as
 from pipeline.store.manifest import history
 from pipeline.store.output import Output
+from stages.chat.filters import FilterByImages
 from stages.core.record import Reply
 from stages.media.decode import Decode
 from tests.support.harness import make_config
@@ -25,7 +26,7 @@ class Echo:
 
 class EchoJob(Job):
     def cpu_stages(self, meter):
-        return [Decode(self.decode_options, meter), DropPixels(self.embed_images)]
+        return [Decode(self.decode_options, meter), FilterByImages(), DropPixels(self.embed_images)]
 
     def engine(self, plan, meter):
         meter.count("engines_loaded")
@@ -43,13 +44,13 @@ def echo_config(folder, path, executor="local", **sections):
     return make_config(str(model), path, sections.pop("output", Path(folder, "out")), **sections)
 
 
-def run_echo(folder, path, overwrite=False, job_type=EchoJob, **sections):
+def run_echo(folder, path, overwrite=False, job_type=EchoJob, redo=None, **sections):
     """Checks that the rows ran on the executor that was asked for."""
     config = echo_config(folder, path, **sections)
     output = Output(config.output.path)
     earlier = {record.run_id for record in history(output)}
     try:
-        return run_as(job_type, config, overwrite)
+        return run_as(job_type, config, overwrite, redo)
     finally:
         used = {record.executor for record in history(output) if record.run_id not in earlier}
         assert used <= {config.resources.executor, None}

@@ -1,14 +1,14 @@
 """An input's rows, as the read stage gives them."""
 
-from pipeline.config.parts import read_options
-from pipeline.planning.survey import survey_input
+from pipeline.config.recipe import read_options
+from pipeline.planning.plan import survey_input
 from pipeline.planning.work import read_records
 from pipeline.store.output import Output
 from tests.support.harness import make_config
 
 
-def survey(config, ledger=None):
-    return survey_input(read_options(config), config.fetch, Output(config.output.path), ledger)
+def survey(config):
+    return survey_input(read_options(config), config.fetch, Output(config.output.path))
 
 
 def records_of(config):

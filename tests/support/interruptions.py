@@ -10,11 +10,11 @@ from unittest.mock import patch
 import pyarrow.parquet as pq
 
 from pipeline.execution import commits, execute, local
-from pipeline.execution.commits import write_part
+from pipeline.execution.commits import write_parts
 from pipeline.planning.resources import plan_local
 from pipeline.run import run_as
 from pipeline.store.output import LOCKS, Output
-from pipeline.store.snapshot import consistently
+from pipeline.store.reading import consistently
 from stages.core.errors import RowError
 from tests.support.echo import Echo, EchoJob, echo_config
 
@@ -26,7 +26,15 @@ class Killed(BaseException):
 
 
 def run_local(
-    folder, path, overwrite=False, failing=(), after_commit=None, generated=None, job_type=EchoJob, **sections
+    folder,
+    path,
+    overwrite=False,
+    failing=(),
+    after_commit=None,
+    generated=None,
+    job_type=EchoJob,
+    redo=None,
+    **sections,
 ):
     """No two replies are equal, and each goes to `generated`. Rows with `failing` ids meet a server that is down."""
 
@@ -46,16 +54,17 @@ def run_local(
             return 0
 
     def in_step(execution):
-        transaction = execution.run.transaction
-        transaction.poll = lambda commits: None  # `after_commit` takes the place of its background passes
+        for run in execution.runs:
+            run.transaction.poll = lambda commits: None  # `after_commit` takes the place of its background passes
 
         def commit(*part):
-            seconds = write_part(*part)
-            (after_commit or settle)(transaction._replacer)
+            seconds = write_parts(*part)
+            for run in execution.runs:
+                (after_commit or settle)(run.transaction._replacer)
             return seconds
 
         execution.run.log.unlink()
-        with patch.multiple(local, write_part=commit, plan_local=_one_row_at_a_time):
+        with patch.multiple(local, write_parts=commit, plan_local=_one_row_at_a_time):
             return local.run_locally(execution)
 
     with (
@@ -63,7 +72,7 @@ def run_local(
         patch.object(execute, "_crash_in", lambda *_: None),  # or the run after a kill would go to Ray
         patch.object(commits, "_PART_ROWS", 2),
     ):
-        return run_as(NumberedJob, echo_config(folder, path, **sections), overwrite)
+        return run_as(NumberedJob, echo_config(folder, path, **sections), overwrite, redo)
 
 
 def _one_row_at_a_time(*given):
@@ -109,7 +118,8 @@ def killed_at(step, output):
             yield deaths
     except Killed:
         deaths.append(step)
-        shutil.rmtree(Path(output, LOCKS), ignore_errors=True)  # the process lives on here, so its claim would too
+        for locks in list(Path(output).rglob(LOCKS)):  # the process lives on here, so its claims would too
+            shutil.rmtree(locks, ignore_errors=True)
 
 
 def on_disk(output, folder="data"):

@@ -1,5 +1,6 @@
 """The Ray executor: joins or starts a cluster, sizes the pools, and runs the graph."""
 
+import sys
 import time
 from contextlib import closing
 
@@ -26,7 +27,8 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
             nodes.check_reach(run.output, [path for path in paths if path and scheme_of(path) == "file"])
         elif resources.gpus_per_engine and not any(node.gpus for node in nodes.alive()):
             execution.job.count_gpus(execution.meter)  # if there is one that Ray could not see, this raises the cause
-        plan = plan_resources(resources, nodes.alive(), execution.todo, can_grow=attached)
+        rows = execution.todo if run.plan.survey.is_complete else sys.maxsize
+        plan = plan_resources(resources, nodes.alive(), rows, can_grow=attached)
         execution.start(plan)
         progress.waiting_for, progress.statuses = "", [STARTING]
         next_node_check = 0.0
@@ -40,5 +42,5 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
 
         run.signals.defer()
         with closing(Sink(execution, plan)) as sink:
-            drain(graph.build(execution, plan, sink.status_board), sink, run.transaction.begin, tick)
+            drain(graph.build(execution, plan, sink.status_board), sink, execution.begin, tick)
     return plan

@@ -32,20 +32,13 @@ def build(execution: Execution, plan: ResourcePlan, status_board: Any) -> ray.da
     breaker_rows = execution.options.stop_after_failures
 
     def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
-        strategy = ray.data.ActorPoolStrategy(
-            min_size=pool.actors,
-            max_size=pool.most,
-            max_concurrent_calls_per_actor=pool.calls,
-            max_tasks_in_flight_per_actor=pool.calls + 1,
-            enable_true_multi_threading=pool.calls > 1,
-        )
         return rows.map_batches(
             actor,
             fn_constructor_args=(
                 stages,
                 ActorConfig(run_id, _STAGE_NAMES[actor], pool.calls, execution.eager, breaker_rows, status_board),
             ),
-            compute=strategy,
+            compute=strategy_of(pool),
             num_cpus=pool.cpus,
             batch_size=1,  # one block
             batch_format="pyarrow",
@@ -61,6 +54,16 @@ def build(execution: Execution, plan: ResourcePlan, status_board: Any) -> ray.da
         rows = through(rows, FetchActor, job.fetch, plan.fetch)
         rows = through(rows, CpuActor, job.cpu_stages, plan.cpu, runtime_env={"env_vars": _ONE_CORE_OF_IMAGES})
         return through(rows, EngineActor, partial(job.engine, plan), plan.engine, num_gpus=plan.gpus_per_engine)
+
+
+def strategy_of(pool: Pool) -> Any:
+    return ray.data.ActorPoolStrategy(
+        min_size=pool.actors,
+        max_size=pool.most,
+        max_concurrent_calls_per_actor=pool.calls,
+        max_tasks_in_flight_per_actor=pool.calls + 1,
+        enable_true_multi_threading=pool.calls > 1,
+    )
 
 
 # Ray shows these names in its dashboard and as process titles.

@@ -7,12 +7,9 @@ import pyarrow as pa
 import ray
 
 from pipeline.execution.block import Block
-from pipeline.execution.commits import PartBuffer, write_part
-from pipeline.execution.context import Execution
-from pipeline.monitoring.tally import Tally, tally_of
+from pipeline.execution.commits import PartBuffer, Target, write_parts
+from pipeline.execution.context import Counted, Execution, counted
 from pipeline.planning.resources import ResourcePlan
-from pipeline.store.output import Output, OutputOptions
-from pipeline.store.versions import PartFormat
 from stages.core.meter import Status
 
 _STATUS_SECONDS = 0.5
@@ -22,19 +19,17 @@ STARTING = Status("starting the actors")
 class Writer:
     """An actor, since Ray ends idle task workers, and each new one spends two seconds on its imports."""
 
-    def __init__(self, address: str, claim: str | None, options: OutputOptions, form: PartFormat) -> None:
-        self._place = address, claim
-        self._options = options
-        self._format = form
+    def __init__(self, targets: list[Target]) -> None:
+        self._targets = targets
         self._statuses: dict[tuple[str, str], Status] = {}  # by stage and actor
 
-    def count(self, table: pa.Table) -> Tally:
+    def count(self, table: pa.Table) -> Counted:
         block = Block.from_arrow(table)
-        return tally_of(block.records, block.readings)
+        return counted(block.records, block.readings)
 
     def write(self, name: str, *tables: pa.Table) -> float:
         records = [record for table in tables for record in Block.from_arrow(table).records]
-        return write_part(Output(*self._place), self._options, name, records, self._format)
+        return write_parts(self._targets, name, records)
 
     def report(self, actor: tuple[str, str], status: Status) -> None:
         """The first writer also gathers the other actors' statuses, which saves a process."""
@@ -48,13 +43,9 @@ class Writer:
 class Sink:
     def __init__(self, execution: Execution, plan: ResourcePlan) -> None:
         self._execution = execution
-        output = execution.run.output
         # They ask for no CPU, because the actors and the readers may hold them all.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
-        self._writers = [
-            actor.remote(output.address, output.claim, execution.options.output, execution.run.plan.format)
-            for _ in range(plan.readers // 2)
-        ]
+        self._writers = [actor.remote(execution.targets) for _ in range(plan.readers // 2)]
         self.status_board = self._writers[0]
         self.commits = 0  # parts that are written
         self._buffer = PartBuffer[Any](execution.run.manifest.run_id, plan.block_rows)
@@ -105,6 +96,6 @@ class Sink:
         written, self._writing = ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
         self._execution.run.tally.readings.seconds["write"] += sum(ray.get(written))
         self.commits += len(written)
-        counted, self._counting = ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
-        for tally in ray.get(counted):
-            self._execution.count(tally)
+        tallied, self._counting = ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
+        for finished in ray.get(tallied):
+            self._execution.count(finished)

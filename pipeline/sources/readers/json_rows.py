@@ -13,20 +13,31 @@ from stages.core.errors import RowError
 
 
 def read_json(file: File, reading: ReadOptions) -> Iterator[Row]:
-    """The content decides, since .json files often hold lines, and .jsonl files sometimes an array."""
     options = reading.input
-    with opened(file) as text:
-        start = text.read(4096).lstrip()
-    if is_coco(file, start, options):
+    layout = "lines" if file.span else _layout(file, options)
+    if layout == "coco":
         yield from read_coco(file, options)
         return
     with opened(file) as text:
-        if start.startswith("[") or re.match(r"\{[ \t]*\n", start):
+        if layout == "items":
             for number, item in enumerate(Items(text, options.max_line_length), 1):
                 yield _parsed(item, Row(file, f"{file.name}#row={number}"), options)
         else:
             for row, line in line_rows(file, text, options.max_line_length):
                 yield row if row.error else _parsed(line, row, options)
+
+
+def holds_lines(file: File, options: InputOptions) -> bool:
+    return _layout(file, options) == "lines"
+
+
+def _layout(file: File, options: InputOptions) -> str:
+    """The content decides, since .json files often hold lines, and .jsonl files sometimes an array."""
+    with opened(file) as text:
+        start = text.read(4096).lstrip()
+    if is_coco(file, start, options):
+        return "coco"
+    return "items" if start.startswith("[") or re.match(r"\{[ \t]*\n", start) else "lines"
 
 
 def _parsed(text: str, row: Row, options: InputOptions) -> Row:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import IO, Any, TextIO
 
 from pipeline.sources.options import ReadOptions
 from pipeline.sources.row import File, Row
@@ -14,8 +14,44 @@ from stages.core.units import MIB
 @contextmanager
 def opened(file: File) -> Iterator[TextIO]:
     """A byte that is not UTF-8 comes through as a surrogate, and so fails its own row alone."""
-    with file.open() as stream, io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-        yield text
+    with file.open() as stream:
+        part = io.BufferedReader(_Span(stream, *file.span), MIB) if file.span else stream
+        with io.TextIOWrapper(part, encoding="utf-8-sig", errors="surrogateescape") as text:
+            yield text
+
+
+def count_lines(file: File) -> int:
+    """Of its span, as a reader counts them."""
+    with opened(file) as text:
+        return sum(chunk.count("\n") for chunk in iter(lambda: text.read(MIB), ""))
+
+
+class _Span(io.RawIOBase):
+    """The lines that start within these bytes."""
+
+    def __init__(self, stream: IO[bytes], start: int, end: int) -> None:
+        self._stream = stream
+        end, start = self._next_line(end), self._next_line(start)
+        self._left = end - start
+        stream.seek(start)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), self._left))
+        buffer[: len(data)] = data
+        self._left -= len(data)
+        return len(data)
+
+    def _next_line(self, position: int) -> int:
+        if not position:
+            return 0
+        self._stream.seek(position - 1)
+        while chunk := self._stream.read(2**16):
+            if (found := chunk.find(b"\n")) >= 0:
+                return self._stream.tell() - len(chunk) + found + 1
+        return self._stream.tell()
 
 
 def lines_of(text: TextIO, limit: int) -> Iterator[str | None]:
@@ -45,7 +81,7 @@ def too_long(limit: int) -> str:
 
 def line_rows(file: File, text: TextIO, limit: int) -> Iterator[tuple[Row, str]]:
     """A row for each line that is not blank, failed already if the line cannot be used."""
-    for number, line in enumerate(lines_of(text, limit), 1):
+    for number, line in enumerate(lines_of(text, limit), file.lines_before + 1):
         row = Row(file, f"{file.name}#line={number}")
         if line is None:
             row.error = RowError("too_large", f"{row.place} {too_long(limit)}")

@@ -67,8 +67,28 @@ class ServedEngine(BaseEngine):
         self._activity = Activity(meter)
         self._trial: asyncio.Task[None] | None = None
         self._renamed: dict[str, str | None] = {}  # fields that the server has refused, with those that it wants
+        self._takes_n = True
 
     async def generate(self, request: Request) -> Reply:
+        return (await self._replies(request))[0]
+
+    async def samples(self, request: Request, start: int = 0) -> list[Reply]:
+        """In one request. A server that refuses or ignores `n` is asked for the rest one by one."""
+        if (wanted := request.options.n) == 1 or request.options.second_try or not self._takes_n:
+            return await super().samples(request, start)
+        try:
+            replies = await self._replies(request)
+        except RefusedError as error:
+            if error.kind not in ("http_400", "http_422"):
+                raise
+            replies = []
+        if len(replies) < wanted:
+            replies += await super().samples(request, len(replies))
+            self._takes_n = False
+            self._meter.notice("The server does not honour generation.n, so each sample is a request of its own.")
+        return replies
+
+    async def _replies(self, request: Request) -> list[Reply]:
         self._trial = self._trial or asyncio.create_task(self._try_the_settings())
         await self._trial
         with self._activity.request():
@@ -79,7 +99,7 @@ class ServedEngine(BaseEngine):
 
     async def _try_the_settings(self) -> None:
         """One request with no row in it, so that what would fail every row stops the job."""
-        options = self._generation
+        options = self._generation.model_copy(update={"n": 1})
         if not options.constrained:
             options = options.model_copy(update={"max_new_tokens": _TRIAL_TOKENS})
         try:
@@ -114,14 +134,19 @@ class ServedEngine(BaseEngine):
                 return True
         return False
 
-    async def _ask(self, request: Request) -> Reply:
-        options = request.options
+    async def _ask(self, request: Request) -> list[Reply]:
         try:
             answer = _Answer.model_validate_json(content := await self._post(request))
         except ValidationError:
             start = self._client.scrubbed(content.decode(errors="replace"))
             raise RowError("bad_answer", f"the answer is not a chat completion: {start}", retryable=True) from None
-        choice, usage = answer.choices[0], answer.usage or _Usage()
+        usage = answer.usage or _Usage()  # of all the choices together
+        return [
+            self._reply(choice, request.options, _Usage() if number else usage)
+            for number, choice in enumerate(answer.choices[: request.options.n])
+        ]
+
+    def _reply(self, choice: _Choice, options: GenerationOptions, usage: _Usage) -> Reply:
         message = choice.message or _Message()
         if message.tool_calls:  # a model that we run ourselves writes its calls into its text too
             calls = json.dumps([call.get("function") for call in message.tool_calls], ensure_ascii=False)
@@ -148,6 +173,7 @@ class ServedEngine(BaseEngine):
             "messages": request.payload,
             "tools": request.tools or None,
             "max_tokens": options.max_new_tokens,
+            "n": options.n if options.n > 1 else None,
             "temperature": options.temperature,
             "top_p": options.top_p if options.temperature else None,
             "seed": row_seed(request) if options.temperature else None,

@@ -24,7 +24,8 @@ def checked(text: str, options: GenerationOptions) -> str:
         jsonschema.validate(value := json.loads(text), _schema(options))
     except (ValueError, RecursionError, jsonschema.ValidationError) as error:
         key = "choices" if options.choices else "json_schema"
-        raise RowError("not_structured", f"the server did not enforce generation.{key}: {first_line(error)}") from None
+        message = f"the server did not enforce generation.{key}: {first_line(error)}\nIts reply: {text}"
+        raise RowError("not_structured", message) from None
     return value["choice"] if options.choices else text
 
 

@@ -82,7 +82,7 @@ def test_a_mistake_in_scoring_exits_2_with_one_line(tmp_path, settings, message)
 def test_compare_pairs_rows_by_id_and_says_what_differs(tmp_path):
     a = answered(tmp_path / "a", {"a": "cat", "b": "x", "c": "x", "d": "x"})
     b = answered(tmp_path / "b", {"b": "dog", "c": "cow"}, ANSWERS | {"z": "ant"}, pan_and_scan={"enabled": True})
-    assert "has no scores" in invoke("compare", a, b).stderr
+    assert "has no scores" in invoke("compare", a, b).stdout
     for output in (a, b):
         score(output, EvaluationOptions(reference="answer", metrics=["exact_match", "cer", "bleu"]))
     score(b, EvaluationOptions(reference="answer", metrics=["exact_match", "cer", "bleu"], group_by="kind"))

@@ -80,7 +80,7 @@ if __name__ == "__main__":
         from pipeline.execution.ray.sink import Sink
 
         Sink.flush = slowly(Sink.flush, 3.5)  # Ray's own handler would abort after 3 s
-    local.write_part = slowly(local.write_part, 1)
+    local.write_parts = slowly(local.write_parts, 1)
     commits.COMMIT_SECONDS, progress._LINE_SECONDS = 600, 0.2
     run_command.run_job = partial(run_as, EchoJob)
     app.main()

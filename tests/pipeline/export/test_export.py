@@ -69,7 +69,8 @@ def test_flat_exports_have_the_inputs_columns_beside_the_response(tmp_path, kind
     path = exported(tmp_path, kind, FLAT, {"007": 'a "cat",\nasleep', "failed": None})
     readers = {"jsonl": partial(pd.read_json, lines=True, dtype=False), "csv": pd.read_csv, "parquet": pd.read_parquet}
     frame = readers[kind](path).set_index("id").sort_index()
-    assert frame[["question", "response", "n"]].to_dict("index") == {
+    assert frame["error"].dropna().to_dict() == {"failed": "planted: the test says so"}
+    assert frame[["question", "response", "n"]].drop("failed").to_dict("index") == {
         "007": {"question": "caf\xe9?", "response": 'a "cat",\nasleep', "n": 1},
         "b": {"question": "two\nlines", "response": "a reply", "n": 2.5},
     }

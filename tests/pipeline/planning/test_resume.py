@@ -7,13 +7,16 @@ import shutil
 import huggingface_hub
 import pytest
 
+from pipeline.config.recipe import read_options
 from pipeline.planning.ledger import Ledger
+from pipeline.planning.planner import Planner
+from pipeline.planning.survey import Survey
+from pipeline.sources.listing import list_input
 from pipeline.store.output import Output
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, image, picture, turn
 from tests.support.echo import EchoJob, manifest, run_echo, stored, write_jsonl
 from tests.support.harness import make_config
-from tests.support.inputs import survey
 from tests.support.outputs import write_output
 from tests.support.servers import status
 
@@ -65,7 +68,9 @@ def test_only_new_and_changed_rows_are_done_and_they_replace_their_old_results(t
 
 def todo(path, out, retry_all=True):
     config = make_config(path=path, output=out, prompt={"user": "Hi"})
-    return survey(config, Ledger(Output(str(out)), fresh=False, retry_all=retry_all)).todo
+    reading, output = read_options(config), Output(str(out))
+    planner = Planner(list_input(config.input, output.holds), config.input)
+    return Survey(planner, reading, config.fetch, output, Ledger(output, planner, False, retry_all)).run().todo
 
 
 def test_an_image_folder_may_be_copied_and_its_untouched_files_are_not_read(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ EVALUATION = EvaluationOptions(reference="answer", metrics="exact_match", group_
 
 class CroppingJob(EchoJob):
     def cpu_stages(self, meter):
-        decode, shed = super().cpu_stages(meter)
+        decode, _, shed = super().cpu_stages(meter)
         return [decode, PanAndScan(self.engine_settings.pan_and_scan), shed]
 
 

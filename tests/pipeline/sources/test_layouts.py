@@ -145,7 +145,7 @@ def test_batch_requests_have_their_own_settings_and_what_cannot_be_honoured_is_n
     ]
     path, name = write_jsonl(tmp_path / "batch.jsonl", lines), checkpoint("gemma3")
     said = notices(path)
-    assert all(word in said for word in ("presence_penalty", "set n,", "gpt-4o"))
+    assert all(word in said for word in ("presence_penalty", "gpt-4o"))
     assert "frequency_penalty" not in said
     harness = Harness(name, generation={"max_new_tokens": 6})
     records = fetched(list(read(path, generation={"max_new_tokens": 6}).values()), harness.job.fetch(harness.meter))
@@ -160,7 +160,7 @@ def test_batch_requests_have_their_own_settings_and_what_cannot_be_honoured_is_n
         expected,
         expected[:2],
     )
-    assert hot.reply.completion_token_ids != expected
+    assert (hot.reply.completion_token_ids != expected, len(set(hot.reply.samples))) == (True, 2)
     assert "temperature" in bad.failure.message
     assert "/v1/chat/completions" in other.failure.message
 

@@ -21,6 +21,7 @@ from pipeline.export.formats import export
 from pipeline.report.page import report
 from pipeline.store import compaction, snapshot
 from pipeline.store.output import Output
+from pipeline.store.reading import consistently
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl
 from tests.support.interruptions import as_read, before_each_write, killed_at, run_local
@@ -102,7 +103,7 @@ def test_a_listing_that_a_merge_overtakes_is_taken_again(job, monkeypatch):
 
         job("qqqqq", overwrite=True, output_={"compact": False})
         monkeypatch.setattr(Output, "listing", with_a_merge_inside)
-        rows = snapshot.consistently([job.output], lambda rows: rows.parts("data"))
+        rows = consistently([job.output], lambda rows: rows.parts("data"))
         assert [part.partition("-")[0] for part in rows] == ["data/merged"]
 
 

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from pipeline.store import compaction
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from pipeline.store.snapshot import consistently
+from pipeline.store.reading import consistently
 from tests.support.chats import encoded, picture
 from tests.support.echo import stored, write_jsonl
 from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local, settle

@@ -1,6 +1,8 @@
 """Loads the parts of a checkpoint, and turns their failures into messages."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -107,8 +109,19 @@ def choose_dtype(asked: str, device: torch.device, model_type: str) -> torch.dty
     return torch.float32 if "gemma" in model_type else torch.float16  # Gemma's activations overflow float16
 
 
-def _load(auto_class: Any, checkpoint: Checkpoint, what: str, **arguments: Any) -> Any:
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    had_them = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_them:
+            transformers.logging.enable_progress_bar()
+
+
+@_without_progress_bars()
+def _load(auto_class: Any, checkpoint: Checkpoint, what: str, **arguments: Any) -> Any:
     try:
         return auto_class.from_pretrained(
             checkpoint.name, revision=checkpoint.commit or "main", trust_remote_code=checkpoint.trusted, **arguments

@@ -41,8 +41,10 @@ def test_ray_job_submit_runs_a_checkout_and_its_status_follows_the_exit_status(c
 
 @pytest.mark.slow
 def test_panscan_submit_uploads_code_and_config_alone_and_follows_or_detaches(cluster, tmp_path, checkpoint):
-    write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "gone.png"}])
+    write_jsonl(tmp_path / "rows.jsonl", [{"question": "q"}])
+    (tmp_path / "mine.py").write_text("def add(row):\n    return row | {'image': 'gone.png'}")
     settings = ["submit", "--address", cluster.url, "input.path=rows.jsonl", f"model.name={checkpoint('gemma3')}"]
+    settings.append("input.transform=mine.py:add")
     options = {"cwd": tmp_path, "env": cluster.environment}
     relative = panscan(*settings, "output.path=out", **options)
     assert (relative.returncode, "uploaded folder" in relative.stderr) == (2, True)
@@ -61,7 +63,7 @@ def test_panscan_submit_uploads_code_and_config_alone_and_follows_or_detaches(cl
         path.parent
         for path in ROOT.joinpath(home).glob("session_latest/runtime_resources/working_dir_files/*/job.yaml")
     )
-    assert {path.name for path in upload.iterdir()} == {"job.yaml", "pipeline", "stages"}
+    assert {path.name for path in upload.iterdir()} == {"job.yaml", "mine.py", "pipeline", "stages"}
 
     detached = panscan(*settings, "retry=retryable", "max_failed_fraction=1", "--detach", **options)
     status = [BIN / "ray", "job", "status", "--address", cluster.url, detached.stdout.strip()]

@@ -1,0 +1,84 @@
+"""A job as a list of steps, and of the passes over the input that do them. A plain job is one step, with no name."""
+
+import os
+from dataclasses import dataclass, replace
+
+from pipeline.config.model import Config
+from pipeline.sources.options import ReadOptions
+from stages.chat.compose import StepMode
+from stages.core.user_code import UserCode
+from stages.engines.table import FUNCTION
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    config: Config  # as a plain job's
+    reading: ReadOptions
+
+    @property
+    def is_function(self) -> bool:
+        return self.config.model.engine == FUNCTION
+
+    @property
+    def is_structured(self) -> bool:
+        return self.is_function or self.config.generation.json_schema is not None
+
+
+def read_options(config: Config) -> ReadOptions:
+    transform = UserCode.find(spec, "input.transform") if (spec := config.input.transform) else None
+    return ReadOptions(
+        config.input,
+        config.prompt,
+        config.generation,
+        config.fetch.max_bytes,
+        config.kept_columns(),
+        config.filter,
+        transform,
+        os.getcwd(),
+        StepMode(own_prompt=True, whole_row=True) if config.model.engine == FUNCTION else StepMode(),
+    )
+
+
+def steps_of(config: Config) -> list[Step]:
+    if not config.steps:
+        return [Step("", config, read_options(config))]
+    steps: list[Step] = []
+    for options in config.steps:
+        own, names = config.of_step(options), options.names_read()
+        reads = [step for step in steps if names is None or step.name in names]
+        reading = read_options(own)
+        mode = StepMode(
+            tuple(step.name for step in reads), options.has_own_prompt, options.images, bool(options.function)
+        )
+        structured = tuple(step.name for step in reads if step.is_structured)
+        reading = replace(reading, mode=mode, structured_steps=structured, generation=config.generation)
+        steps.append(Step(options.name, own, replace(reading, step_generation=own.generation)))
+    scored = {name: key for name, key in config.evaluation.columns().items() if name not in {s.name for s in steps}}
+    steps[0] = replace(steps[0], reading=replace(steps[0].reading, kept_columns=steps[0].reading.kept_columns | scored))
+    named = tuple(sorted(set().union(*(step.reading.named_columns for step in steps))))
+    return [replace(step, reading=replace(step.reading, also_named=named)) for step in steps]
+
+
+def passes_of(steps: list[Step]) -> list[list[Step]]:
+    """Neighbours on one model share a pass, and a plain function joins them. A class may hold a model of its own."""
+    passes: list[list[Step]] = []
+    for step in steps:
+        needs = {_needs(one) for one in [*(passes[-1] if passes else []), step]} - {None}
+        if passes and len(needs) <= 1:
+            passes[-1].append(step)
+        else:
+            passes.append([step])
+    return passes
+
+
+def lead_of(steps: list[Step]) -> Step:
+    """The step whose model and resources are the pass's."""
+    return next((step for step in steps if _needs(step)), steps[0])
+
+
+def _needs(step: Step) -> str | None:
+    config = step.config
+    if step.is_function and not (config.resources.gpus_per_engine or config.resources.engine_actors):
+        return config.model.name if isinstance(UserCode.find(config.model.name, "function").load(), type) else None
+    return repr((config.model, config.resources))

@@ -1,0 +1,78 @@
+"""The `steps` section, and each step's settings as those of a plain job."""
+
+from typing import Any, get_args
+
+from pydantic import Field, JsonValue, model_validator
+
+from pipeline.config.engine_keys import KEYS
+from pipeline.store.output import Folder
+from stages.chat.filters import Filter, expression
+from stages.chat.prompt import PromptOptions
+from stages.core.options import Options
+from stages.core.user_code import SPEC
+from stages.engines.table import ENGINES, FUNCTION
+
+_TAKEN = {*get_args(Folder), "runs", "id", "row", "input", "error", "messages", "image_info"}
+_TAKEN |= {"image", "images", "video", "videos", "response"}
+_KINDS_OF_REPLY = ("json_schema", "choices", "stop", "rank")
+_OF_ONE_MODEL = ("revision", "adapter")
+MERGED = ("model", "generation", "resources")
+
+
+class StepOptions(Options):
+    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")
+    prompt: PromptOptions | None = None
+    function: str | None = Field(None, pattern=SPEC)
+    filter: Filter | None = None
+    images: bool = True
+    model: str | dict[str, JsonValue] = Field(default_factory=dict)
+    generation: dict[str, JsonValue] = Field(default_factory=dict)
+    resources: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_one_kind_of_step(self) -> "StepOptions":
+        if self.name.lower() in _TAKEN:
+            raise ValueError(f"a step cannot be called {self.name}, which is the name of a folder or a column")
+        if self.function and (self.prompt or self.model or self.generation):
+            raise ValueError(f"the step {self.name} has a function, so it takes no prompt, model or generation")
+        return self
+
+    @property
+    def has_own_prompt(self) -> bool:
+        """Without one, a row's own chat is used."""
+        return bool(self.function or (self.prompt and {"user", "raw"} & self.prompt.model_fields_set))
+
+    def names_read(self) -> set[str] | None:
+        """None if it may read any column."""
+        names = self.prompt.columns() if self.prompt else set()
+        names |= expression(self.filter).names if self.filter else set()
+        rank = self.generation.get("rank") or []
+        names |= set(map(str, rank if isinstance(rank, list) else [rank]))
+        return None if self.function or "row" in names else names
+
+
+def plain_settings(top: dict[str, Any], step: StepOptions) -> dict[str, Any]:
+    """`top` has the keys that the config sets. A step takes none of them that its own engine would refuse."""
+    own: dict[str, Any] = step.model_dump(exclude_unset=True, exclude_none=True)
+    own["model"] = {"name": step.model} if isinstance(step.model, str) else step.model
+    own["generation"], own["resources"] = step.generation, step.resources
+    settings = {name: dict(section) if isinstance(section, dict) else section for name, section in top.items()}
+    settings |= {name: settings.get(name, {}) for name in MERGED}
+    if step.function:
+        settings |= {"model": {}, "generation": {}, "pan_and_scan": {}}
+        settings["resources"].pop("gpus_per_engine", None)
+        settings["resources"].pop("engine_actors", None)
+        own["model"] = {"name": step.function, "engine": FUNCTION}
+    engine = ENGINES.get(str((settings["model"] | own["model"]).get("engine", next(iter(ENGINES)))))
+    dropped = [key for key in KEYS if engine and key not in engine.keys]
+    dropped += [f"model.{key}" for key in _OF_ONE_MODEL if own["model"].get("name") not in (None, top["model"]["name"])]
+    dropped += [f"generation.{key}" for key in _KINDS_OF_REPLY if any(map(step.generation.get, _KINDS_OF_REPLY))]
+    for section, _, key in (key.partition(".") for key in dropped):
+        settings.get(section, {}).pop(key, None)
+    filters = [source for source in (top.get("filter"), step.filter) if source]
+    return (
+        {name: section for name, section in settings.items() if name not in ("steps", "evaluation")}
+        | {name: settings[name] | own[name] for name in MERGED}
+        | {"output": settings["output"] | {"path": f"{top['output']['path'].rstrip('/')}/{step.name}"}}
+        | {"prompt": own.get("prompt", {}), "filter": " and ".join(f"({source})" for source in filters) or None}
+    )

@@ -1,0 +1,79 @@
+"""An output's rows as cases, a chunk at a time."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from pipeline.evaluation.case import Case, references_in
+from pipeline.evaluation.fields import expected_in
+from pipeline.evaluation.metrics import metric_named
+from pipeline.evaluation.options import EvaluationOptions, judge_of
+from pipeline.store.manifest import Manifest
+from pipeline.store.output import Output
+from pipeline.store.whole import replies_in, steps_in
+from stages.chat.cells import as_text
+from stages.chat.choices import options_of
+from stages.core.errors import UsageError
+
+CHUNK = 50_000
+_MOST_COLUMNS = 1000
+
+
+class Cases:
+    def __init__(self, output: Output, options: EvaluationOptions) -> None:
+        self._output = output
+        self._options = options
+        self._manifest = Manifest.require(output)
+        self._step = _scored_step(self._manifest, options)
+        self._seen = {"id": None}
+        self._keeps_rows = any(options.is_users(name, self._manifest.steps) for name in options.metrics)
+        self.unscored = Counter[tuple[str, str] | None]()  # rows with no reference: in all, and in each group
+        self.skipped = 0  # by the scored step's filter
+
+    def __iter__(self) -> Iterator[list[Case]]:
+        """Each chunk is in the order of its ids."""
+        output, options, count = self._output, self._options, 0
+        results = output.rows("data", ["id", "input", "response", "responses", "steps"])
+        cases = filter(None, map(self._case, chain(results, output.rows("errors", ["id", "input", "steps"]))))
+        size = None if any(metric_named(name).needs_corpus for name in options.metrics) else CHUNK
+        while chunk := sorted(islice(cases, size), key=lambda case: case.id):
+            count += len(chunk)
+            yield chunk
+        for name, key in options.columns().items():
+            if name not in self._seen:
+                there = ", ".join(self._seen)[:500]
+                raise UsageError(f"{key} names the column {name}, which no row has; they have: {there}")
+        if not count:
+            raise UsageError(f"evaluation.reference: no row has an answer in {options.reference}")
+
+    def _case(self, row: dict[str, Any]) -> Case | None:
+        options, steps = self._options, steps_in(row) if self._step else None
+        columns = {"id": (row_id := row["id"])} | json.loads(row["input"])
+        if steps is not None:  # a reference keeps its name, should a step have the same
+            own = {name: columns[name] for name in [options.reference or ""] if name in columns}
+            columns, row = columns | replies_in(row, self._manifest) | own, steps.get(self._step or "", {})
+            if not row:
+                self.skipped += 1
+                return None
+        if len(self._seen) < _MOST_COLUMNS or options.reference not in self._seen:
+            self._seen.update(dict.fromkeys(columns))
+        groups, cell = [as_text(columns.get(name)) for name in options.group_by], columns.get(options.reference)
+        if not (references := references_in(cell)) and options.reference:
+            self.unscored.update([None, *zip(options.group_by, groups, strict=True)])
+            return None
+        try:
+            choices = options_of(columns, options.options) if options.options else []
+        except ValueError as error:
+            raise UsageError(f"evaluation.options: in the row {row_id}, {error}") from None
+        reply, failed, samples = row.get("response", ""), "response" not in row, row.get("responses") or ()
+        whole = columns | {"references": references, "responses": list(samples)} if self._keeps_rows else None
+        return Case(row_id, reply, references, choices, groups, failed, samples, expected_in(cell, reply), whole, steps)
+
+
+def _scored_step(manifest: Manifest, options: EvaluationOptions) -> str | None:
+    """By default, the last one that is neither a judge nor a function."""
+    judges = {judge_of(name, manifest.steps) for name in options.metrics}
+    others = [step["name"] for step in manifest.config.get("steps", ()) if not step["function"]]
+    return options.step or next(reversed([name for name in others if name not in judges] or manifest.steps[:1]), None)

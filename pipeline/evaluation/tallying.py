@@ -1,0 +1,144 @@
+"""Gives cases their tallies under each metric: a built-in one, a judge's step, or the user's own function."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pipeline.evaluation import samples
+from pipeline.evaluation.case import Case
+from pipeline.evaluation.fields import by_field, object_in
+from pipeline.evaluation.metrics import METRICS, Floats
+from pipeline.evaluation.options import EvaluationOptions, judge_of
+from pipeline.evaluation.verdicts import verdict_in
+from stages.core.errors import UsageError
+from stages.core.user_code import UserCode
+from stages.io.address import redact
+
+_UNSCORED = (0.0, 0.0)
+_MOST_FIELDS = 50
+
+
+class Tallier:
+    def __init__(self, options: EvaluationOptions, steps: list[str]) -> None:
+        """Imports the user's functions."""
+        self._options = options
+        self._steps = steps
+        self._fields: list[str] | None = None  # that get scores of their own: those of the first cases
+        self._unreadable: set[str] = set()
+        self._problems = Counter[tuple[str, str]]()
+        self._examples: dict[tuple[str, str], str] = {}
+        own = [name for name in options.metrics if options.is_users(name, steps)]
+        self._code = {name: UserCode.find(name, "evaluation.metrics") for name in own}
+        self._functions = {name: code.build() for name, code in self._code.items()}
+
+    def __call__(self, cases: list[Case]) -> tuple[dict[str, Floats], list[bool]]:
+        """Also says which cases have a reply or a verdict that cannot be read."""
+        self._unreadable, tallies = set(), dict[str, Floats]()
+        if self._fields is None:
+            self._fields = list(dict.fromkeys(name for c in cases if c.expected for name in by_field(c)))[:_MOST_FIELDS]
+        for name in self._options.metrics:
+            if name in METRICS:
+                tallies |= self._built_in(name, cases)
+            else:
+                tallies[name] = np.array(list(map(self._tally_of(name), cases)), float)
+        return tallies, [case.id in self._unreadable for case in cases]
+
+    def notices(self, name: str) -> list[str]:
+        return [
+            f"{name}: {count:,} {problem[1]}, such as {self._examples[problem]}"
+            for problem, count in self._problems.items()
+            if problem[0] == name
+        ]
+
+    def _note(self, name: str, what: str, case: Case, example: str) -> None:
+        self._problems[name, what] += 1
+        self._examples.setdefault((name, what), f"{case.id}: {example[:300]}")
+
+    def _built_in(self, name: str, cases: list[Case]) -> dict[str, Floats]:
+        metric = METRICS[name]
+        found = {name: np.array(metric.tallies(cases), float)}
+        if name == "multiple_choice":
+            self._unreadable.update(case.id for case, row in zip(cases, found[name], strict=True) if row[2])
+        found |= {f"{name}/{field}": np.zeros_like(found[name]) for field in self._fields or () if metric.by_field}
+        for number, case in enumerate(cases) if metric.by_field else ():
+            if not case.expected:
+                continue
+            fields = by_field(case)
+            own = np.array(metric.tallies(list(fields.values())), float)
+            found[name][number] = own.sum(0) if metric.lower_is_better else own.mean(0)
+            for field, row in zip(fields, own, strict=True):
+                if f"{name}/{field}" in found:
+                    found[f"{name}/{field}"][number] = row
+            if not case.failed and object_in(case.reply) is None:
+                self._unreadable.add(case.id)
+                self._note(name, "reply(ies) are no JSON object, as their references are", case, repr(case.reply))
+        return found
+
+    def _tally_of(self, name: str) -> Callable[[Case], tuple[float, float]]:
+        if name in self._functions:
+            return self._users(name)
+        if judge_of(name, self._steps):
+            return lambda case: self._verdict(name, case)
+        if match := samples.PASS_AT.fullmatch(name):
+            return lambda case: (samples.pass_at(int(match[1]), sum(map(_is_right, self._matches(case))), case), 1)
+        by_option = self._options.match == "multiple_choice"
+        return lambda case: (self._matches(case._replace(samples=[samples.majority(case, by_option)]))[0], 1)
+
+    def _matches(self, case: Case) -> list[float]:
+        """Each sample's score."""
+        metric, scores = METRICS[self._options.match], []
+        for one in (case._replace(reply=text) for text in case.samples or [case.reply]):
+            parts = list(by_field(one).values()) if case.expected and metric.by_field else [one]
+            scores.append(float(np.mean([row[0] for row in metric.tallies(parts)])))
+        return scores
+
+    def _verdict(self, name: str, case: Case) -> tuple[float, float]:
+        step, *fields = name.split(".")
+        outcome = (case.steps or {}).get(step, {})
+        if case.failed and "error" in outcome:  # there was no answer to judge
+            return 0, 1
+        if not outcome:  # its filter skipped the row
+            return _UNSCORED
+        if "error" in outcome:
+            shown = f"the step failed: {outcome['message']}"
+        elif (value := verdict_in(shown := outcome["response"], fields, self._options.verdicts)) is not None:
+            return value, 1
+        self._unreadable.add(case.id)
+        self._note(name, "verdict(s) cannot be read", case, repr(shown))
+        return _UNSCORED
+
+    def _users(self, name: str) -> Callable[[Case], tuple[float, float]]:
+        code, function = self._code[name], self._functions[name]
+        takes_row = _takes_row(function, code.is_file or not self._options.reference)
+
+        def tally(case: Case) -> tuple[float, float]:
+            try:
+                score = function(case.reply, dict(case.row or {}) if takes_row else list(case.references))
+                if score is not None and not math.isfinite(score := float(score)):
+                    raise ValueError(f"it gave {score}")
+            except Exception as error:  # the user's code can fail in any way
+                cause = redact(code.explain(error))
+                if not takes_row:
+                    raise UsageError(f"evaluation.metrics: {name} fails on the row {case.id}: {cause}") from None
+                self._note(name, "row(s) made it raise", case, cause)
+                return _UNSCORED
+            return _UNSCORED if score is None else (score, 1)
+
+        return tally
+
+
+def _is_right(score: float) -> bool:
+    return score > 1 - 1e-9
+
+
+def _takes_row(function: Any, by_default: bool) -> bool:
+    """By the name of its second parameter, since a metric may take the references there instead."""
+    try:
+        name = "".join(list(inspect.signature(function).parameters)[1:2])
+    except ValueError:
+        return by_default
+    return name == "row" or (by_default and not name.startswith("ref"))

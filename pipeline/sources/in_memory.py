@@ -1,0 +1,61 @@
+"""The tables that a Python program holds: their rows, and the same kind of table with more columns."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.sources.python_values import as_cell
+from pipeline.sources.readers.arrow import rows_in
+from stages.core.errors import UsageError
+
+
+def is_instance(data: Any, module: str, name: str) -> bool:
+    """Without importing the module: if it is not there, nothing is of its classes."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def rows_of(data: Any) -> Iterator[dict[str, Any]]:
+    if is_instance(data, "pandas", "DataFrame"):
+        rows: Any = (
+            dict(zip(data.columns, cells, strict=True)) for cells in zip(*(c for _, c in data.items()), strict=True)
+        )
+    elif is_instance(data, "datasets", "Dataset"):  # as it is stored, so no image is decoded only to be encoded
+        rows = (row for table in data.with_format("arrow").iter(64) for row in table.to_pylist())
+    elif isinstance(data, pa.Table):
+        rows = rows_in(data.to_batches())
+    elif isinstance(data, Sequence) and all(isinstance(row, Mapping) for row in data):
+        rows = data
+    else:
+        kinds = "a list of dicts, a pandas or Arrow table, or a Dataset of datasets or Ray"
+        raise UsageError(f"the data must be {kinds}, and not this {type(data).__name__}")
+    return ({str(name): as_cell(value) for name, value in row.items()} for row in rows)
+
+
+def columns_of(data: Any) -> list[str]:
+    if isinstance(data, Sequence):
+        return list(dict.fromkeys(name for row in data for name in row))
+    return list(data.columns if is_instance(data, "pandas", "DataFrame") else data.column_names)
+
+
+def with_columns(data: Any, added: pa.Table) -> Any:
+    """A new table. A column of the data's own that has one of these names gets the prefix `input_`."""
+    names, moved = columns_of(data), {}
+    for name in (name for name in added.column_names if name in names):
+        moved[name] = next(free for count in range(1, len(names) + 2) if (free := "input_" * count + name) not in names)
+    if isinstance(data, Sequence):
+        rows = zip(data, added.to_pylist(), strict=True)
+        return [{moved.get(name, name): value for name, value in row.items()} | more for row, more in rows]
+    if is_instance(data, "pandas", "DataFrame"):
+        series = sys.modules["pandas"].Series
+        more = {name: series(values, data.index, object).array for name, values in added.to_pydict().items()}
+        return data.rename(columns=moved).assign(**more)
+    data = data.rename_columns(moved) if moved else data
+    for name, column in zip(added.column_names, added.columns, strict=True):
+        data = (
+            data.append_column(name, column)
+            if isinstance(data, pa.Table)
+            else data.add_column(name, column.combine_chunks())
+        )
+    return data
