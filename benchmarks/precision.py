@@ -1,6 +1,7 @@
 """What 8 and 16 bits gain in speed, and what they do to scores, beside float32 on the same rows."""
 
 import argparse
+import io
 import json
 import random
 import re
@@ -54,7 +55,7 @@ def questions(folder: Path) -> Iterator[dict[str, Any]]:
 def pages(folder: Path, documents: Path | None) -> Iterator[dict[str, Any]]:
     for line in workloads.build("pages", folder, None, documents).rows.read_text().splitlines():
         row = json.loads(line)
-        yield row | {"answer": pdf_page_text(Path(row["image"]).read_bytes(), None)}
+        yield row | {"answer": pdf_page_text(io.BytesIO(Path(row["image"]).read_bytes()), None)}
 
 
 def likeness(reply: str, references: list[str]) -> float:

@@ -1,116 +1,197 @@
-"""How time and memory grow with the rows, with an engine that does nothing. Each measurement has its own process."""
+"""How time and memory grow with the rows, with an engine that does nothing, on a cluster of two nodes on loopback.
+
+Each job has a driver process of its own. `--only` picks the measurements.
+"""
 
 import argparse
 import json
-import multiprocessing
-import resource
+import os
+import subprocess
+import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, wait
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow as pa
 from PIL import Image
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfgen.canvas import Canvas
 
-from benchmarks.timed import NoModelJob, timed_run
-from pipeline import Config
-from pipeline.config.parts import read_options
+from pipeline.commands import app
+from pipeline.commands import run as run_command
+from pipeline.config.loading import load_config
+from pipeline.config.recipe import read_options
 from pipeline.config.stored import resolved
-from pipeline.planning.survey import survey_input
-from pipeline.planning.work import read_records
+from pipeline.execution import commits
+from pipeline.planning.records import RecordMaker
+from pipeline.run import run_as
+from pipeline.sources.listing import list_input
 from pipeline.sources.reading import read_shard
-from pipeline.store import schema
-from pipeline.store.fingerprint import fingerprint_of
+from pipeline.store import rewriting, schema
+from pipeline.store.fingerprint import stored_form
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from stages.core.record import Reply
+from stages.core.record import Record, Reply
 from stages.engines.checkpoint import Checkpoint
+from tests.support.clusters import Cluster
+from tests.support.echo import EchoJob
 
 RUN_ID = "20250101T000000-000000"
+_FILE_ROWS = 1_000_000
 
 
-def job(folder: Path, name: str, rows: int) -> Config:
-    with (folder / f"{name}.jsonl").open("w") as file:
-        for n in range(rows):
-            print(
-                json.dumps({"id": f"row-{n}", "question": f"What is in photo {n}?", "image": f"{n % 1000}.jpg"}),
-                file=file,
-            )
-    pools = {"fetch_actors": 1, "cpu_actors": 1, "engine_actors": 1, "gpus_per_engine": 0, "block_rows": 128}
-    return Config.model_validate(
-        {
-            "input": {"path": file.name},
-            "model": {"name": str(folder)},
-            "output": {"path": f"{folder}/{name}"},
-            "resources": pools,
-        }
-    )
+@dataclass
+class Measured:
+    seconds: float = 0
+    first_result: float = 0
+    driver_mb: float = 0
+    all_mb: float = 0  # the proportional set size, so the object store counts once
+    cpu_at_first_result: float = 0
+    cpu: float = 0
 
 
-def timed(config: Config) -> dict[str, float]:
-    timing = timed_run(config, NoModelJob)
-    driver = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"working": timing.seconds, "whole": timing.seconds + timing.startup, "driver": driver}
-
-
-def measure(config: Config) -> dict[str, float]:
-    """The tree's memory is its proportional set size, so the object store counts once."""
-    peak = 0
-    with own_process() as pool:
-        run = pool.submit(timed, config)
-        while not wait([run], timeout=1).done:
+def measure(
+    command: list[str], environment: dict[str, str], out: Path, stop: bool = False, tree: bool = False
+) -> Measured:
+    """With `stop`, the job is ended at its first result."""
+    found, start = Measured(), time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        driver = psutil.Popen([sys.executable, "-m", *command], env=environment, stdout=log, stderr=subprocess.STDOUT)
+        while driver.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True)))
-    return run.result() | {"tree": peak}
+                found.driver_mb = max(found.driver_mb, driver.memory_info().rss / 1e6)
+                found.cpu = sum(driver.cpu_times()[:2])
+                members = [driver, *driver.children(recursive=True)] if tree else []
+                found.all_mb = max(found.all_mb, sum(one.memory_full_info().pss for one in members) / 1e6)
+            if not found.first_result and next(out.glob("data/part-*"), None):
+                found.first_result, found.cpu_at_first_result = time.monotonic() - start, found.cpu
+                if stop:
+                    driver.terminate()
+            time.sleep(1 if tree else 0.2)
+        log.seek(0)
+        assert driver.returncode in (0, 143), log.read()
+    return replace(found, seconds=time.monotonic() - start)
 
 
-def pretend_done(config: Config) -> None:
-    """Stores a result for every row, with its real fingerprint, without running it."""
-    output, reading = Output(config.output.path), read_options(config)
-    (work,) = survey_input(reading, config.fetch, output).work
-    record = next(read_records(work, reading))
-    record.reply = Reply("A reply.", "stop", [], [])
-    rows = (
-        schema.data_row(replace(record, id=row_id, fingerprint=fingerprint_of(row, config.input)), config.output)
-        for row_id, row in read_shard(work.shard, reading)
-    )
-    for number in range(0, len(work.keys), 100_000):
-        output.write_part("data", f"part-{RUN_ID}-{number}", islice(rows, 100_000), schema.DATA)
-    Manifest.start(RUN_ID, resolved(config), Checkpoint(config.model.name)).save(output)
+def write_rows(path: Path, first: int, count: int) -> Path:
+    path.parent.mkdir(exist_ok=True)
+    line = '{{"id": "row-{0}", "question": "What is in photo {0}?", "answer": "A reply."}}\n'
+    with path.open("w") as file:
+        file.writelines(map(line.format, range(first, first + count)))
+    return path
 
 
-def own_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def settings(folder: Path, source: Path, name: str, *more: str) -> list[str]:
+    paths = [f"input.path={source}", f"model.name={folder}", f"output.path={folder}/{name}"]
+    return [*paths, "input.images=[]", "resources.executor=ray", "resources.engine_actors=1", *more]
+
+
+def job(folder: Path, environment: dict[str, str], source: Path, name: str, *more: str, **how: bool) -> Measured:
+    command = ["benchmarks.scale", "run", *settings(folder, source, name, *more)]
+    return measure(command, environment, folder / name, **how)
+
+
+def first_result(folder: Path, environment: dict[str, str], rows: int) -> None:
+    small = job(folder, environment, write_rows(folder / "small.jsonl", 0, 1000), "small", stop=True)
+    large = job(folder, environment, write_rows(folder / "large.jsonl", 0, rows), "large", stop=True)
+    print(f"First result: {small.first_result:.1f} s of 1,000 rows, {large.first_result:.1f} s of {rows:,} in one file")
+
+
+def driver(folder: Path, environment: dict[str, str], rows: int) -> None:
+    for count, block_rows in ((20_000, 32), (100_000, 1024), (rows // 5, 1024)):
+        source, name = write_rows(folder / "driver.jsonl", 0, count), f"driver-{count}"
+        run = job(folder, environment, source, name, f"resources.block_rows={block_rows}")
+        each = (run.cpu - run.cpu_at_first_result) / count * 1e6
+        print(
+            f"{count:,} rows in blocks of {block_rows}: {run.seconds:.0f} s, {run.driver_mb:.0f} MB, {each:.1f} µs a row"
+        )
+
+
+def pretend_done(given: list[str], number: int) -> None:
+    """Stores a result for each row of one file, with its real fingerprint, without running it."""
+    config = load_config(given)
+    make, output = RecordMaker(reading := read_options(config)), Output(config.output.path)
+    shard, ids, fingerprints = list_input(config.input, output.holds).shards[number], [], []
+    for row_id, row in read_shard(shard, reading):
+        ids.append(row_id)
+        fingerprints.append(stored_form(Record(row_id, fingerprint=make.fingerprint(row))))
+    like = schema.data_row(replace(make(row_id, row), reply=Reply("A reply.", "stop", [], [])), config.output)
+    table = pa.Table.from_pylist([like], schema.DATA).take(np.zeros(len(ids), int))
+    for name, values in (("id", ids), ("fingerprint", fingerprints)):
+        table = table.set_column(table.column_names.index(name), name, pa.array(values))
+    rewriting.write_batches(output, f"data/merged-{RUN_ID}-{number}.parquet", table.to_batches(8192))
+    manifest = Manifest.start(RUN_ID, resolved(config), Checkpoint(config.model.name))
+    manifest.model_copy(update={"status": "finished"}).save(output)
+
+
+def rerun(folder: Path, environment: dict[str, str], rows: int) -> None:
+    for number, first in enumerate(firsts := range(0, rows, _FILE_ROWS)):
+        write_rows(folder / f"grown/{number:03}.jsonl", first, min(_FILE_ROWS, rows - first))
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(partial(pretend_done, settings(folder, folder / "grown", "done")), range(len(firsts))))
+    cold = job(folder, environment, folder / "grown", "done")
+    alone = job(folder, environment, write_rows(folder / "grown/new.jsonl", rows, 1000), "alone")
+    beside = job(folder, environment, folder / "grown", "done")
+    assert json.loads((folder / "done/run.json").read_text())["counts"]["skipped"] == rows
+    print(f"1,000 new rows: {alone.seconds:.1f} s alone, {beside.seconds:.1f} s beside {rows:,} finished rows")
+    print(f"With no index: {cold.seconds:.0f} s. The driver: {alone.driver_mb:.0f} and {beside.driver_mb:.0f} MB")
+
+
+def commands(folder: Path, environment: dict[str, str], rows: int) -> None:
+    """On the output that `rerun` has made."""
+    out = str(folder / "done")
+    for command in (
+        ["show", out, f"row-{rows - 1}"],
+        ["status", out],
+        ["score", out, "evaluation.reference=answer", "evaluation.metrics=exact_match"],
+        ["report", out],
+        ["export", out, f"{folder}/export.jsonl"],
+    ):
+        run = measure(["pipeline", *command], environment, folder)
+        print(f"{command[0]}: {run.seconds:.1f} s, {run.driver_mb:.0f} MB", flush=True)
+
+
+def pdf(folder: Path, _: dict[str, str], __: int) -> None:
+    """On an embedded Ray, so that every process is the driver's."""
+    for pages in (40, 400):
+        canvas, noise = Canvas(str(path := folder / f"{pages}.pdf")), np.random.default_rng(0)
+        for _page in range(pages):
+            canvas.drawImage(
+                ImageReader(Image.fromarray(noise.integers(0, 256, (228, 228, 3), np.uint8))), 0, 0, 595, 842
+            )
+            canvas.showPage()
+        canvas.save()
+        run = job(folder, dict(os.environ), path, f"pdf-{pages}", "input.images=image", "prompt.user=Read.", tree=True)
+        print(f"{pages} pages, {path.stat().st_size / 1e6:.0f} MB: {run.all_mb:,.0f} MB in all processes")
+
+
+MEASUREMENTS: list[Callable[[Path, dict[str, str], int], None]] = [first_result, driver, rerun, commands, pdf]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="*", default=[20_000, 200_000])
-    parser.add_argument("--done", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--only", nargs="*", choices=[one.__name__ for one in MEASUREMENTS])
+    parser.add_argument("--folder", help="to keep the files in")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("config.json").write_text("{}")
-        for n in range(1000):
-            Image.new("RGB", (32, 32), (n % 256, n // 4, 0)).save(folder / f"{n}.jpg")
-        for rows in arguments.rows:
-            run = measure(job(folder, f"rows-{rows}", rows))
-            print(
-                f"{rows:,} rows: {run['working'] / rows * 1e3:.3f} ms a row after start-up; peak memory "
-                f"{run['tree'] / 1e6:,.0f} MB in all, {run['driver'] / 1e6:,.0f} MB in the driver",
-                flush=True,
-            )
-        if done := arguments.done:
-            fresh = measure(job(folder, "fresh", 1000))
-            with own_process() as pool:
-                pool.submit(pretend_done, job(folder, "grown", done)).result()
-            grown = measure(job(folder, "grown", done + 1000))
-            print(
-                f"1,000 new rows: {fresh['whole']:.1f} s alone, and {grown['whole']:.1f} s beside {done:,} finished; "
-                f"the driver's peak grew by {(grown['driver'] - fresh['driver']) / done:.1f} bytes for each"
-            )
+    with tempfile.TemporaryDirectory() as name, Cluster(cpus=1) as cluster:
+        cluster.add_node(cpus=1)
+        (folder := Path(arguments.folder or name)).joinpath("config.json").write_text("{}")
+        for measurement in (one for one in MEASUREMENTS if one.__name__ in (arguments.only or [one.__name__])):
+            measurement(folder, cluster.environment | {"RAY_ADDRESS": cluster.address}, arguments.rows)
+            sys.stdout.flush()
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:2] == ["run"]:
+    commits.COMMIT_SECONDS = 1  # so that the first result is seen when it is there
+    run_command.run_job = partial(run_as, EchoJob)
+    app.main()
+elif __name__ == "__main__":
     main()

@@ -22,7 +22,6 @@ from pipeline.run import run_as
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Reply, Stage
 from stages.media.decode import Decode
-from stages.media.fetch import Fetch
 
 _GATE = "PANSCAN_BENCHMARK_GATE"  # a folder, which the embedded Ray's workers learn of through the environment
 
@@ -49,7 +48,7 @@ class GatedJob(Job):
         (self._gate / f"opened-{time.time()}").touch()
         return super().read(work, block_rows)
 
-    def fetch(self, meter: Meter) -> Fetch:
+    def fetch(self, meter: Meter) -> AsyncStage:
         return self._ready(super().fetch(meter))
 
     def cpu_stages(self, meter: Meter) -> list[Stage]:

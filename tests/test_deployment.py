@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import signal
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -12,7 +14,7 @@ from ray.runtime_env import RuntimeEnv
 
 from pipeline import Config
 from pipeline.config.loading import load_config
-from tests.support.clusters import ROOT
+from tests.support.clusters import ROOT, wait_for
 
 
 def documents(name):
@@ -52,3 +54,35 @@ def test_the_ray_resources_fit_kuberays_schemas(name):
     crd = yaml.safe_load(Path(os.environ["KUBERAY_CRDS"], f"ray.io_{document['kind'].lower()}s.yaml").read_text())
     (version,) = (version for version in crd["spec"]["versions"] if version["name"] == "v1")
     jsonschema.validate(document, closed(version["schema"]["openAPIV3Schema"]))
+
+
+STAND_INS = {
+    "scontrol": 'if [ $1 = show ]; then echo a; echo b; else echo "scontrol $*" >>calls; fi',
+    "srun": 'echo "srun $*" >>calls; exec sleep 60',
+    "ray": "grep srun calls | sed 's/.*/ 1 node_x/'",
+    "panscan": """trap 'sleep 0.5; echo committed >>calls; exit 143' TERM; echo "panscan $* at $RAY_ADDRESS" >>calls
+        while [ ! -e done ]; do sleep 0.1; done""",
+    "sleep": 'exec /bin/sleep "$([ $1 = 3 ] && echo 0.1 || echo $1)"',
+}
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_the_slurm_script_starts_ray_on_each_node_and_requeues_once_the_rows_are_committed(tmp_path, in_time):
+    for name, script in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (calls := tmp_path / "calls").touch()
+    slurm = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "[a-b]",
+        "SLURM_ARRAY_TASK_ID": "3",
+        "SLURM_ARRAY_TASK_MAX": "15",
+    }
+    environment = slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin", "PANSCAN_OUTPUT": "/out"}
+    with subprocess.Popen([ROOT / "jobs/slurm.sh", "job.yaml"], cwd=tmp_path, env=environment) as script:
+        wait_for(lambda: "panscan" in calls.read_text())
+        (tmp_path / "done").touch() if in_time else script.send_signal(signal.SIGUSR1)
+    head, worker, run, *end = calls.read_text().splitlines()
+    assert ("--nodelist=a" in head, "--head" in head, worker.endswith("--address=a:20007")) == (True, True, True)
+    assert run == "panscan run job.yaml input.shard=3/16 output.path=/out/3 at a:20007"
+    assert (script.returncode, end) == ((0, []) if in_time else (143, ["committed", "scontrol requeue 7"]))

@@ -3,13 +3,15 @@
 import atexit
 import gc
 import io
+import os
 import sys
 
 import typer
 
-from pipeline.commands import check, compare, export, report, run, schema, score, show, submit
+from pipeline.commands import check, compare, export, report, run, schema, score, show, status, submit
 from pipeline.errors import IncompleteError, RunFailedError
-from pipeline.terminal import say
+from pipeline.monitoring.watchdog import HungError
+from pipeline.terminal import put_json, say
 from stages.core.errors import UsageError
 from stages.io.address import redact
 
@@ -24,6 +26,7 @@ for command in (
     run.run,
     submit.submit,
     check.check,
+    status.status,
     show.show,
     score.score,
     compare.compare,
@@ -44,11 +47,17 @@ def main() -> None:
     try:
         app(prog_name="panscan")
     except UsageError as error:
-        say(f"panscan: {redact(str(error))}")
-        sys.exit(2)
+        _fail(redact(str(error)), 2)
     except IncompleteError as error:
-        say(f"panscan: {error}.")
-        sys.exit(1)
+        _fail(f"{error}.", 1)
     except RunFailedError as error:
-        say(f"panscan: the run failed: {error}. The committed rows are kept, and running it again does the rest.")
-        sys.exit(1)
+        advice = "The committed rows are kept, and running it again does the rest."
+        _fail(f"the run failed: {error}. {advice}", 1, at_once=isinstance(error.__cause__, HungError))
+
+
+def _fail(message: str, exit_status: int, at_once: bool = False) -> None:
+    """`at_once` does not wait for the program's threads."""
+    say(f"panscan: {message}")
+    if "--json" in sys.argv[1:]:
+        put_json({"ok": False, "error": message})
+    (os._exit if at_once else sys.exit)(exit_status)

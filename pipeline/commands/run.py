@@ -2,22 +2,25 @@
 
 import signal
 import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
 from itertools import count
 
 import typer
 
-from pipeline.commands.arguments import Overwrite, Redo, Settings
+from pipeline.commands.arguments import AsJson, Overwrite, Redo, Settings
 from pipeline.config.loading import load_config
 from pipeline.run import run as run_job
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
-from pipeline.terminal import say
+from pipeline.terminal import put_json, say
 
 
 def run(
     settings: Settings = None,
     overwrite: Overwrite = False,
     redo: Redo = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run a job, or what is missing of it."""
     config = load_config(settings or [])
@@ -26,12 +29,17 @@ def run(
     sigterms = count()  # only the first SIGTERM stops the run; a second would cut its clean-up short
     signal.signal(signal.SIGTERM, lambda *_: next(sigterms) or sys.exit(143))
     try:
-        result = run_job(config, overwrite=overwrite, redo=redo)
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            result = run_job(config, overwrite=overwrite, redo=redo)
     except (KeyboardInterrupt, SystemExit) as stop:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         again = " without --overwrite" if overwrite and _last_run(output) != before else ""
         say(f"Interrupted. The committed rows are kept in {output}. To go on, run the same command{again}.")
+        if as_json:
+            put_json({"ok": False, "error": "interrupted"})
         raise typer.Exit(130 if isinstance(stop, KeyboardInterrupt) else 143) from None
+    if as_json:
+        put_json(asdict(result))
     raise typer.Exit(0 if result.ok else 1)
 
 

@@ -76,7 +76,8 @@ class Config(Options):
         """The resources to plan with. A server needs no GPU of ours, and one actor can keep it full."""
         if ENGINES[self.model.engine].loads_weights:
             return self.resources
-        actors, queued = self.resources.engine_actors or 1, 2 * self.resources.concurrency
+        # A slow reply holds its block, so many more rows must be queued than are in flight.
+        actors, queued = self.resources.engine_actors or 1, 8 * self.resources.concurrency
         gpus = (self.model.engine == FUNCTION and self.resources.gpus_per_engine) or 0
         return self.resources.model_copy(update={"gpus_per_engine": gpus, "engine_actors": actors, "max_batch": queued})
 

@@ -13,7 +13,7 @@ from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.scores import Counts, Group, Scores, write_row_scores
 from pipeline.evaluation.tallying import Tallier
-from pipeline.store.lock import is_held
+from pipeline.store.lock import holder_of
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import ROW_SCORES, SCORES, Output, is_read_only
 from pipeline.store.ownership import check_replaceable
@@ -72,7 +72,7 @@ def _score(output: Snapshot, options: EvaluationOptions, rows: IO[bytes]) -> Sco
     manifest = Manifest.require(output)
     whole_run = manifest.status == "finished"
     outputs = output.source.outputs if isinstance(output.source, Several) else [output.source]
-    if not whole_run and not any(map(is_held, outputs)) and Manifest.require(output.source).status != "finished":
+    if not whole_run and not any(map(holder_of, outputs)) and Manifest.require(output.source).status != "finished":
         raise UsageError(
             f"the last run in {output} is {manifest.status}, so rows may be missing; run the job to its end"
         )

@@ -1,6 +1,7 @@
 """What both executors are given, and the bookkeeping that they share."""
 
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass
 
 from pipeline.execution.chain import by_step
 from pipeline.execution.commits import Target
@@ -8,6 +9,7 @@ from pipeline.execution.job import Job
 from pipeline.execution.run_state import RunState
 from pipeline.execution.shared_pass import joint_work
 from pipeline.monitoring.circuit_breaker import CircuitBreaker
+from pipeline.monitoring.live import Live
 from pipeline.monitoring.progress import Progress
 from pipeline.monitoring.tally import Tally, tally_of
 from pipeline.planning.resources import ResourceOptions, ResourcePlan
@@ -43,7 +45,9 @@ class Execution:
         self.runs, self.run = runs, runs[0]
         self.options = options
         self.targets = [Target(run.output, options.output, run.plan.format) for run in runs]
-        self.tally = self.run.tally if len(runs) == 1 else Tally(readings=self.run.tally.readings)
+        self.tally = self.run.pass_tally = self.run.tally if len(runs) == 1 else Tally()
+        self.is_served = job.engine_settings.model.base_url is not None
+        self._live, self._live_due = [Live(run.plan, run.tally) for run in runs], 0.0
         self.progress = progress = Progress(self.todo, self.tally)
         self.work = self.run.plan.survey.work
         if len(runs) > 1:
@@ -86,11 +90,13 @@ class Execution:
     def count(self, finished: Counted) -> None:
         tallies, readings = finished
         self.run.tally.readings.add(readings)
+        if len(self.runs) > 1:
+            self.tally.readings.add(readings)
         for number, tally in tallies.items():
             self.runs[number].tally.add(tally)
             self._breaker.note(tally.outcomes)
             if len(self.runs) > 1:
-                self.tally.add(replace(tally, readings=Readings()))
+                self.tally.add(tally)
 
     def tick(self, commits: int) -> None:
         """An executor calls this several times a second. It raises if the run must stop."""
@@ -98,6 +104,10 @@ class Execution:
         for run in self.runs:
             run.transaction.poll(commits)
         self.progress.todo, self.progress.still_counting = self.todo, not self.run.plan.survey.is_complete
-        self.tally.readings.add(Readings(notices=self.run.plan.survey.notices))
+        if time.monotonic() >= self._live_due:
+            self._live_due = time.monotonic() + 1
+            for run, live in zip(self.runs, self._live, strict=True):
+                run.output.live = live.now(self.progress.phase)
+                self.tally.readings.add(Readings(notices=run.plan.survey.notices))
         if self.tally.ended < self.todo:
             self._breaker.check(self.tally.examples)

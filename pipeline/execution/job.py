@@ -45,7 +45,7 @@ class Job:
         return read_records(work, self.reading)
 
     def fetch(self, meter: Meter) -> AsyncStage:
-        return Fetch(self.fetch_options, meter)
+        return Fetch(self.fetch_options, meter, self.engine_settings.resources.outage_minutes)
 
     def cpu_stages(self, meter: Meter) -> list[Stage]:
         return self.stages_around(self.cpu_half(meter), meter)

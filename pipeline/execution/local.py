@@ -6,6 +6,7 @@ allows only one. The caller's thread loads the model, so that Ctrl-C can stop a 
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, nullcontext, suppress
@@ -21,6 +22,7 @@ from pipeline.execution.chain import by_step, close_stages
 from pipeline.execution.commits import PartBuffer, write_parts
 from pipeline.execution.context import Execution, counted
 from pipeline.execution.job import Job
+from pipeline.monitoring.watchdog import HungError, Watchdog, progress_of
 from pipeline.planning.resources import Node, ResourceOptions, ResourcePlan, plan_local
 from stages.core.apply import apply, apply_concurrently
 from stages.core.meter import Meter
@@ -58,7 +60,9 @@ def run_locally(execution: Execution) -> ResourcePlan:
         if not record.failure:
             await asyncio.wrap_future(cpu.submit(prepare, record))
         if not record.failure:
+            meter.status.rows += 1
             await apply_concurrently(engine(), [record])
+            meter.status.rows, meter.status.progress = meter.status.rows - 1, meter.status.progress + 1
         return record
 
     def read() -> Iterator[Record]:
@@ -67,6 +71,8 @@ def run_locally(execution: Execution) -> ResourcePlan:
             yield from block.records
 
     def close(_kind: type | None, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, HungError):  # it would wait for the thread that hangs
+            return
         # After a CUDA fault, freeing the GPU's memory fails too, and that must not hide the fault.
         with best_effort("close the engine", RuntimeError) if error else nullcontext():
             loop.run(close_stages(to_close))
@@ -77,7 +83,7 @@ def run_locally(execution: Execution) -> ResourcePlan:
         stack.push(close)
         stack.callback(loop.cancel_all)
         cpu = ThreadPoolExecutor(1, "cpu-stages")
-        stack.callback(cpu.shutdown, cancel_futures=True)
+        stack.push(lambda _, error, __: cpu.shutdown(not isinstance(error, HungError), cancel_futures=True))
         if execution.eager:
             cpu_stages(), engine()
         run.signals.defer()
@@ -94,7 +100,7 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
     """`start(n)` reads up to n more rows in the background, and gives a future for each."""
     buffer = PartBuffer[Record](execution.run.manifest.run_id, block_rows=1)
     running: set[Future[Any]] = {reading := start(most_rows)}
-    more = True
+    more, status, watchdog = True, execution.meter.status, Watchdog(execution.options.resources.hang_minutes)
 
     def take(rows: list[Future[Record]]) -> None:
         for record in (records := [row.result() for row in rows]):
@@ -116,11 +122,14 @@ def _commit_as_rows_finish(execution: Execution, start: Callable[[int], Future[A
             if reading in done:
                 running.update(reading.result())
                 more = bool(reading.result())
-            if more and reading not in running and len(running) < most_rows:
-                running.add(reading := start(most_rows - len(running)))
+            if more and reading not in running and (room := most_rows + status.stragglers - len(running)) > 0:
+                running.add(reading := start(room))
             if buffer.due:
                 commit()
             execution.tick(buffer.parts)
+            must_progress = status.row or (status.rows and not status.phase and not execution.is_served)
+            if watchdog.stalled({"": progress_of(status) if must_progress else time.monotonic()}):
+                raise HungError(watchdog.describe("it", status))
     except BaseException:
         with best_effort("commit the finished rows"):
             take([row for row in running if row is not reading and row.done() and not row.exception()])

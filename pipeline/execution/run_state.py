@@ -12,6 +12,7 @@ from pipeline.execution.signals import Signals
 from pipeline.monitoring.bottleneck import Bottleneck
 from pipeline.monitoring.summary import notes_on_results, print_summary
 from pipeline.monitoring.tally import Tally
+from pipeline.monitoring.watchdog import HungError
 from pipeline.planning.ledger import Audit
 from pipeline.planning.plan import Plan
 from pipeline.planning.transaction import Transaction
@@ -22,6 +23,7 @@ from pipeline.terminal import say
 from stages.core.errors import UsageError, first_line
 from stages.engines.base import EngineDiedError
 from stages.io.address import redact
+from stages.io.outage import OutageError
 
 
 def log_of(run_id: str) -> Path:
@@ -40,6 +42,7 @@ class RunState:
         self.tally = Tally()
         self.tally.readings.notices += plan.survey.notices
         self.log = log_of(run_id)
+        self.pass_tally = self.tally  # of all the steps that share its engine
         self._ended = False
         self.bottleneck: Bottleneck | None = None
 
@@ -58,13 +61,14 @@ class RunState:
             if self.transaction.begun or self.output.listing("runs"):
                 self.save("interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed")
         cause = getattr(error, "cause", None) or error  # Ray wraps the error of a task
-        if isinstance(cause, UsageError | RunFailedError):
+        if isinstance(cause, UsageError | RunFailedError | OutageError):
             kind = UsageError if isinstance(cause, UsageError) else RunFailedError
             raise kind(str(cause).partition("\n")[0]) from None  # without the advice that Ray adds
         if isinstance(error, Exception):
             with suppress(OSError), self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.write(redact("".join(traceback.format_exception(error))))
             what = "the engine died" if self.manifest.engine_died else type(cause).__name__
+            what = "a stage hung" if isinstance(error, HungError) else what
             message = f"{what}: {redact(first_line(cause))} (the details are in {self.log})"
             raise RunFailedError(message) from error
 
@@ -102,7 +106,7 @@ class RunState:
             notes.append(
                 "This folder is in format 1, which has no `reasoning`, `responses` or `video_info`. A new one has them."
             )
-        print_summary(result, self.tally, self.bottleneck, max_failed_fraction, notes)
+        print_summary(result, self.tally, self.pass_tally, self.bottleneck, max_failed_fraction, notes)
         return result
 
     def save(self, status: Status, causes: dict[str, int] | None = None) -> None:
@@ -120,6 +124,8 @@ class RunState:
             "unchecked": recheck.unchecked,
             "chats": plan.survey.chats,
         } | dict(sorted(tally.readings.counts.items()))
+        if unread := len(plan.planner.shards) - len(plan.survey.surveyed) if not plan.reading.input.limit else 0:
+            manifest.counts["uncounted_shards"] = unread
         manifest.errors = dict(tally.causes.most_common()) if causes is None else causes
         manifest.timings["seconds"] = round(time.monotonic() - plan.started, 3)
         manifest.timings["stages"] = {name: round(seconds, 3) for name, seconds in tally.readings.seconds.items()}

@@ -12,6 +12,7 @@ from pipeline.store.manifest import Manifest
 from pipeline.store.output import Folder, Output
 from stages.core.errors import UsageError, first_line
 from stages.io.address import without_query
+from stages.media.content import content_of
 from stages.media.pages import pdf_page_text, split_page
 
 _ENDING = re.compile(r"\.(pdf|tiff?|png|jpe?g|webp)$", re.IGNORECASE)
@@ -72,7 +73,9 @@ def _text_layer(row: dict[str, Any], subject: str, manifest: Manifest) -> str:
     ((_, record),) = stored_images.with_images([row | {"images": [{"bytes": None, "path": addresses[0]}]}], manifest)
     if record.failure:
         return "\n\n" + _mark(f"{subject} has a PDF that cannot be read for its text layer: {record.failure.kind}")
-    if not (text := pdf_page_text(record.images[0].data or b"", record.images[0].page).strip()):
+    with content_of(record.images[0]) as stream:
+        text = pdf_page_text(stream, record.images[0].page).strip()
+    if not text:
         return ""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     heading = _mark(f"{subject}: the PDF's own text layer follows, which the model did not write")

@@ -54,6 +54,10 @@ class Progress:
         if self._on_terminal:
             self._bar.stop()
 
+    @property
+    def phase(self) -> str:
+        return self.waiting_for or next((status.phase for status in self.statuses if status.phase), "")
+
     def say(self, text: str) -> None:
         if self._on_terminal:  # above the bar
             self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
@@ -63,8 +67,7 @@ class Progress:
     def _keep_updating(self) -> None:
         while not self._ended.wait(_UPDATE_SECONDS):
             self._show_notices()
-            phase = self.waiting_for or next((status.phase for status in self.statuses if status.phase), "")
-            line, name = self._line(phase), phase.partition(":")[0]
+            line, name = self._line(phase := self.phase), phase.partition(":")[0]
             if self._on_terminal:
                 self._bar.update(self._task, completed=self._tally.ended, total=self.todo, description=line)
             elif name not in self._phases_shown or time.monotonic() - self._last_line >= _LINE_SECONDS:

@@ -16,11 +16,16 @@ _SAVINGS = {
 
 
 def print_summary(
-    result: RunResult, tally: Tally, bottleneck: Bottleneck | None, max_failed_fraction: float, notes: list[str]
+    result: RunResult,
+    tally: Tally,
+    pass_tally: Tally,
+    bottleneck: Bottleneck | None,
+    max_failed_fraction: float,
+    notes: list[str],
 ) -> None:
     if tally.ended:
         _say_counts(result, tally)
-        _say_speed(result, tally, bottleneck)
+        _say_speed(result, pass_tally, bottleneck)
     else:
         given_up = f", or failed for good ({result.failed:,})" if result.failed else ""
         given_up += f", or skipped ({result.filtered:,})" if result.filtered else ""

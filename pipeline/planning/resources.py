@@ -11,6 +11,7 @@ from stages.engines.options import EngineOptions
 
 _READER_CPUS = 0.25
 _LEAST_CPUS_PER_ACTOR = 0.2
+_ROWS_BEHIND_URLS = 4096  # in a fetch actor: a URL that hangs holds its block for minutes, while others go by
 _CPU_ACTORS_PER_ENGINE = 8  # the most that a pool grows to by default
 
 _Count = Annotated[int, Field(ge=1)]
@@ -76,7 +77,9 @@ def gpus_per_engine(options: ResourceOptions, nodes: list[Node]) -> float:
     return float(any(node.gpus for node in nodes)) if options.gpus_per_engine is None else options.gpus_per_engine
 
 
-def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int, can_grow: bool = False) -> ResourcePlan:
+def plan_resources(
+    options: ResourceOptions, nodes: list[Node], rows: int, can_grow: bool = False, has_urls: bool = False
+) -> ResourcePlan:
     cpus, share = sum(node.cpus for node in nodes), gpus_per_engine(options, nodes)
     block_rows = options.block_rows or (32 if share else 8)
     blocks = math.ceil(rows / block_rows)
@@ -112,7 +115,7 @@ def plan_resources(options: ResourceOptions, nodes: list[Node], rows: int, can_g
         readers=readers,
         # A pool that grows may take every CPU, so readers then ask for none. Nor does an engine that has a GPU.
         reader_cpus=0 if (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
-        fetch=Pool(fetchers, fetchers, 16, each),
+        fetch=Pool(fetchers, fetchers, max(16, min(_ROWS_BEHIND_URLS // block_rows, 512, blocks) * has_urls), each),
         cpu=Pool(workers, most_workers, 1, each),
         engine=Pool(engines, most_engines, calls, 0 if share else each),
         gpus_per_engine=share,

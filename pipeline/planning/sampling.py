@@ -9,6 +9,7 @@ from stages.chat.filters import filter_by_columns
 from stages.chat.unused_media import UNUSED, media_by_column
 from stages.core.errors import RowError, UsageError
 from stages.core.record import Record
+from stages.io.address import is_web
 
 _ROWS = 64
 
@@ -17,6 +18,7 @@ _ROWS = 64
 class Sample:
     rows: int = 0
     refused: list[str] = field(default_factory=list)  # why, for each row that would fail for its media
+    has_urls: bool = False
     notices: dict[str, None] = field(default_factory=dict)
 
     def note(self, row: Row, make: RecordMaker) -> None:
@@ -31,6 +33,7 @@ class Sample:
         except RowError as error:
             self.refused += [f"{row.place}: {error}"] if error.kind == UNUSED else []
             return
+        self.has_urls |= any(is_web(picture.address or "") for picture in record.media)
         system = row.columns.get("system") if record.is_chat else None
         if isinstance(system, str) and not any(system.strip() in turn.text for turn in record.messages):
             self.notices["Some chats have a system turn of their own, which comes before the system column."] = None

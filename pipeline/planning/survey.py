@@ -87,7 +87,7 @@ class Survey:
 
     def run(self, in_waves: bool = False, rename: Callable[[dict[str, str]], None] = lambda _: None) -> "Survey":
         """`rename` is told of the ids that an earlier release gave otherwise."""
-        shards = self._planner.shards
+        shards = self._planner.shards[: len(self._replies) if self._replies else None]
         in_waves = in_waves and bool(self._planner.tasks) and not self._reading.input.limit
         while in_waves and self.rows < FIRST_WAVE_ROWS and len(self.surveyed) < len(shards):
             self._survey(min(len(shards), _GROWTH * len(self.surveyed) or 1))
@@ -154,7 +154,8 @@ class Survey:
         if not planner.is_large or replies or reading.transform or not is_stamped:
             return Assignment(shard, planner.scratch(self._output), replies, left, most)
         options = reading.input.model_copy(update={"path": "", "trust_images": False, "limit": left})
-        made_from = _INDEX_VERSION, shard, replace(reading, input=options, settings=""), former_ids
+        folder = reading.folder if options.image_root or reading.prompt.examples else ""
+        made_from = _INDEX_VERSION, shard, replace(reading, input=options, settings="", folder=folder), former_ids
         return Assignment(shard, planner.cached(self._output, "input", *made_from), None, left)
 
     def _with_line_numbers(self, shards: list[Shard]) -> list[Shard]:

@@ -13,8 +13,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,23 +30,24 @@ _RENEWALS = 6  # in one lease
 
 
 @dataclass(frozen=True)
-class _Claim:
+class Claim:
     host: str
     machine: str  # differs wherever process ids have another meaning
     pid: int
     born: float
     renewed: float
+    live: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
 def locked(output: Output, run_id: str) -> Iterator[Output]:
     """Yields the output to write through."""
     name = f"{LOCKS}/{run_id}.json"
-    claim = _Claim(socket.gethostname(), _machine(), os.getpid(), psutil.Process().create_time(), 0)
-    ended = threading.Event()
+    claim = Claim(socket.gethostname(), _machine(), os.getpid(), psutil.Process().create_time(), 0)
+    ended, held = threading.Event(), Output(output.address, claim=name)
 
     def renew() -> None:
-        output.write(name, json.dumps(asdict(replace(claim, renewed=time.time()))).encode())
+        output.write(name, json.dumps(asdict(replace(claim, renewed=time.time(), live=held.live))).encode())
 
     def keep_renewing() -> None:
         while not ended.wait(LEASE_SECONDS / _RENEWALS):
@@ -67,7 +69,7 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
             output.remove(name)
             time.sleep(random.uniform(0, 1))
         keeper.start()
-        yield Output(output.address, claim=name)
+        yield held
     finally:
         ended.set()
         if keeper.is_alive():
@@ -78,13 +80,14 @@ def locked(output: Output, run_id: str) -> Iterator[Output]:
             output.remove_empty_folders()
 
 
-def is_held(output: Output) -> bool:
-    """Whether a run is at work, as far as one look can tell."""
-    return any(
-        _is_running(claim) if claim.machine == _machine() else time.time() < claim.renewed + LEASE_SECONDS
-        for name in _others(output, "")
-        if (claim := _claim_in(output.read(name)))
-    )
+def holder_of(output: Output) -> Claim | None:
+    """The run that is at work, as far as one look can tell."""
+    claims = filter(None, (_claim_in(output.read(name)) for name in _others(output, "")))
+    return next(filter(_seems_alive, claims), None)
+
+
+def _seems_alive(claim: Claim) -> bool:
+    return _is_running(claim) if claim.machine == _machine() else time.time() < claim.renewed + LEASE_SECONDS
 
 
 def _others(output: Output, mine: str) -> list[str]:
@@ -92,9 +95,9 @@ def _others(output: Output, mine: str) -> list[str]:
     return [name for name in names if name != mine and _claim_in(output.read(name))]
 
 
-def _claim_in(content: bytes | None) -> _Claim | None:
+def _claim_in(content: bytes | None) -> Claim | None:
     try:
-        return _Claim(**json.loads(content or ""))
+        return Claim(**json.loads(content or ""))
     except (ValueError, TypeError):  # claims are written whole, so this is someone else's file
         return None
 
@@ -121,7 +124,7 @@ def _wait_out(output: Output, name: str) -> None:
     output.remove(name)
 
 
-def _is_running(claim: _Claim) -> bool:
+def _is_running(claim: Claim) -> bool:
     try:
         process = psutil.Process(claim.pid)
         return abs(process.create_time() - claim.born) < 2 and process.status() != psutil.STATUS_ZOMBIE

@@ -68,6 +68,7 @@ class Output:
     def __init__(self, path: str, claim: str | None = None) -> None:
         """With a `claim`, it is changed only while that file of `pipeline.store.lock` is there."""
         self.claim = claim
+        self.live: dict[str, Any] = {}  # how the run is going, which each renewal of the claim publishes
         self.address = resolve(path).rstrip("/")
         self.local = scheme_of(self.address) == "file"
         self._existed = self.local and os.path.isdir(self.address)

@@ -18,10 +18,12 @@ def _failing(record: Record, stage: str) -> Iterator[None]:
 
 
 def apply(stages: list[Stage], record: Record, meter: Meter) -> None:
+    meter.status.row = record.id
     for stage in stages:
         if not record.failure:
             with _failing(record, stage.name), meter.time(stage.name):
                 stage(record)
+    meter.status.row = ""
 
 
 async def apply_concurrently(stage: AsyncStage, records: list[Record]) -> None:

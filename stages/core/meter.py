@@ -26,9 +26,13 @@ class Readings:
 class Status:
     """What a process is doing now, for the progress line. Unlike readings, it does not wait for a row to finish."""
 
-    phase: str = ""  # of start-up
+    phase: str = ""  # of start-up, or a pause
     prompt_tokens: int = 0  # so far
     new_tokens: int = 0
+    progress: int = 0  # grows whenever a stage or a step ends
+    rows: int = 0  # that it holds
+    row: str = ""  # the id of the one that a CPU stage is working on
+    stragglers: int = 0  # downloads that hang
 
 
 class Meter:
@@ -68,6 +72,7 @@ class Meter:
         with self._lock:
             self._settle()
             self._open[name] += change
+            self.status.progress += change < 0
 
     def _settle(self) -> None:
         now = time.perf_counter()

@@ -32,6 +32,7 @@ class Picture:
     crops: list[Box] = field(default_factory=list)
     pixels: Image.Image | None = None  # never leaves the process that decoded it
     from_document: bool = False  # `data` is not an image of these pixels alone
+    is_pdf: bool = False
     is_video: bool = False
     duration: float = 0  # in seconds, as is the next
     times: list[float] = field(default_factory=list)  # of a clip's frames that are shown, or of this frame

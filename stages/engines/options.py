@@ -62,6 +62,8 @@ class EngineOptions(Options):
     requests_per_minute: float | None = Field(None, gt=0)
     request_timeout: float = Field(600, gt=0)
     request_retries: int = Field(5, ge=0)
+    outage_minutes: float = Field(15, ge=0)
+    hang_minutes: float = Field(10, ge=0)
 
     @field_validator("gpus_per_engine")
     @classmethod

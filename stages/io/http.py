@@ -8,16 +8,17 @@ import time
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urljoin
-from weakref import WeakValueDictionary
 
 import aiohttp
 from pydantic import Field
 from yarl import URL
 
 from stages.core.errors import RowError, first_line
+from stages.core.meter import Status
 from stages.core.options import Options
 from stages.core.units import MIB
 from stages.io.address import LONG_HEADERS
+from stages.io.connections import Connections
 
 _AGENT = "panscan"
 _MAX_REDIRECTS = 10
@@ -55,11 +56,10 @@ def too_many_bytes(limit: int) -> RowError:
 
 
 class WebClient:
-    def __init__(self, options: WebOptions, concurrency: int) -> None:
+    def __init__(self, options: WebOptions, concurrency: int, status: Status) -> None:
         self._options = options
         self._session: aiohttp.ClientSession | None = None
-        self._slots = asyncio.Semaphore(concurrency)
-        self._hosts: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._connections = Connections(concurrency, options.per_host, status)
 
     async def get(self, address: str) -> bytes:
         """One attempt. Its deadline covers the redirects and the body, and not the wait for a free connection."""
@@ -67,10 +67,10 @@ class WebClient:
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = _exact_url(address)
-                host = self._hosts.setdefault(f"{url.host}:{url.port}", asyncio.Semaphore(self._options.per_host))
-                async with host, self._slots:
+                async with self._connections.to(f"{url.host}:{url.port}") as answered:
                     start = time.monotonic()
                     async with asyncio.timeout(left), self._open().get(url, allow_redirects=False) as response:
+                        answered()
                         if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
                             return await self._body(response)
                         address = urljoin(str(url), response.headers["Location"])

@@ -1,10 +1,10 @@
 """Turns encoded bytes into upright RGB pixels."""
 
-import io
 import re
 import struct
 import warnings
 from numbers import Real
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -14,14 +14,16 @@ from stages.core.cache import SizedCache
 from stages.core.errors import RowError, first_line
 from stages.core.meter import Meter
 from stages.core.options import Options
-from stages.core.record import Picture, Record
+from stages.core.record import Record
 from stages.core.request import Array
 from stages.core.units import MIB
 from stages.io.address import redact_address
+from stages.media.content import content_of
 from stages.media.levels import has_16_bit_colour, take_low_bytes, to_8_bits
 from stages.media.pages import is_pdf, render_pdf_page, turn_to_page
 
 _CACHE_BYTES = 64 * MIB
+_START_BYTES = 4096  # that tell a format
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
@@ -58,29 +60,28 @@ class Decode:
     def __call__(self, record: Record) -> None:
         Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         for number, picture in enumerate(record.images, 1):
-            pixels = self._recent.get(picture.key)
-            if pixels is None:
-                try:
-                    pixels = self._decode(picture)
-                except RowError as error:
-                    name = redact_address(picture.address) if picture.address else f"image {number}"
-                    raise RowError(error.kind, f"{name}: {error.message}") from None
-                self._recent.put(picture.key, pixels)
-            picture.pixels = pixels
-            picture.from_document = picture.page is not None or is_pdf(picture.data or b"")
+            try:
+                with content_of(picture) as stream:
+                    start = stream.read(_START_BYTES)
+                    if (pixels := self._recent.get(picture.key)) is None:
+                        self._recent.put(picture.key, pixels := self._decode(stream, start, picture.page))
+            except RowError as error:
+                name = redact_address(picture.address) if picture.address else f"image {number}"
+                raise RowError(error.kind, f"{name}: {error.message}", error.retryable) from None
+            picture.pixels, picture.is_pdf = pixels, is_pdf(start)
+            picture.from_document = picture.page is not None or picture.is_pdf
             picture.width, picture.height = pixels.size
 
-    def _decode(self, picture: Picture) -> Image.Image:
-        data = picture.data or b""
+    def _decode(self, stream: IO[bytes], start: bytes, page: int | None) -> Image.Image:
         try:
-            if is_pdf(data):
-                return render_pdf_page(data, picture.page, self._options.pdf_dpi, self._check_size)
-            image = self._open(picture)
+            if is_pdf(start):
+                return render_pdf_page(stream, page, self._options.pdf_dpi, self._check_size)
+            image = self._open(stream, page)
             size, deep = _size_in_square_pixels(image), has_16_bit_colour(image)
             self._check_size(*size or image.size)
             image.load()
-            _scale_transparent_colour(image, data)
-            pixels = _on_white(self._deep_colour(image, picture) if deep else self._grey_in_8_bits(image))
+            _scale_transparent_colour(image, start)
+            pixels = _on_white(self._deep_colour(image, stream, page) if deep else self._grey_in_8_bits(image))
             pixels = _upright(pixels, turn := self._orientation(image))
             plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
             pixels = pixels.resize(size, Image.Resampling.BILINEAR) if size else pixels
@@ -90,15 +91,15 @@ class Decode:
         except RowError:
             raise
         except UnidentifiedImageError:
-            raise RowError("not_an_image", _what_else(data, "HEIF" in self._formats)) from None
+            raise RowError("not_an_image", _what_else(start, "HEIF" in self._formats)) from None
         except MemoryError:
             raise RowError("too_large", "there is not enough memory to decode it") from None
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
             raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
 
-    def _open(self, picture: Picture) -> Image.Image:
-        image = Image.open(io.BytesIO(picture.data or b""), formats=self._formats)
-        turn_to_page(image, picture.page)
+    def _open(self, stream: IO[bytes], page: int | None) -> Image.Image:
+        image = Image.open(stream, formats=self._formats)
+        turn_to_page(image, page)
         return image
 
     def _grey_in_8_bits(self, image: Image.Image) -> Image.Image:
@@ -109,10 +110,10 @@ class Decode:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)
 
-    def _deep_colour(self, image: Image.Image, picture: Picture) -> Image.Image:
+    def _deep_colour(self, image: Image.Image, stream: IO[bytes], page: int | None) -> Image.Image:
         if (high := np.asarray(image))[..., :3].max() >= 2**6:  # it uses over 14 bits
             return image
-        take_low_bytes(low := self._open(picture))
+        take_low_bytes(low := self._open(stream, page))
         colours = self._scaled((high.astype(np.uint16) << 8 | np.asarray(low))[..., :3])
         return Image.fromarray(np.dstack([colours, high[..., 3:]]))
 

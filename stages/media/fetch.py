@@ -3,11 +3,13 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from pydantic import Field
 
@@ -18,9 +20,13 @@ from stages.core.record import Picture, Record
 from stages.core.units import MIB
 from stages.io.address import is_web, locate, redact, redact_address, scheme_of
 from stages.io.http import WebClient, WebOptions, too_many_bytes
+from stages.io.outage import Outage
 from stages.io.retry import with_retries
 
+T = TypeVar("T")
 _CACHE_BYTES = 64 * MIB
+_RECENT_HOSTS = 256
+_SHARE_OF_A_STORE = 0.25  # of the recent downloads. One of a crawl's many hosts has less, and is not waited for.
 
 
 class FetchOptions(WebOptions):
@@ -28,19 +34,28 @@ class FetchOptions(WebOptions):
     concurrency: int = Field(64, ge=1)
 
 
+class _Store:
+    def __init__(self, name: str, read: Callable[[str], Awaitable[bytes]], minutes: float, meter: Meter) -> None:
+        self.canary = ""  # the last address that it has served
+        self.outage = Outage(name, lambda: read(self.canary), minutes, meter)
+
+
 class Fetch:
     name = "fetch"
 
-    def __init__(self, options: FetchOptions, meter: Meter) -> None:
+    def __init__(self, options: FetchOptions, meter: Meter, outage_minutes: float = 0) -> None:
+        self._outage_minutes = outage_minutes
+        self._stores: WeakValueDictionary[str, _Store] = WeakValueDictionary()  # by host
+        self._worked: deque[_Store] = deque(maxlen=_RECENT_HOSTS)  # that of each recent download
         self._options = options
         self._meter = meter
-        self._web = WebClient(options, options.concurrency)
+        self._web = WebClient(options, options.concurrency, meter.status)
         self._threads = ThreadPoolExecutor(options.concurrency)
         # A file that is larger than the cache has it to itself, so that a large PDF is fetched once for all its pages.
-        self._recent: SizedCache[str, tuple[bytes, str]] = SizedCache(
-            _CACHE_BYTES, lambda entry: min(len(entry[0]) + 512, _CACHE_BYTES)
+        self._recent: SizedCache[tuple[str, bool], tuple[bytes | None, str]] = SizedCache(
+            _CACHE_BYTES, lambda entry: min(len(entry[0] or b"") + 512, _CACHE_BYTES)
         )
-        self._in_flight: dict[str, asyncio.Task[tuple[bytes, str]]] = {}
+        self._in_flight: dict[tuple[str, bool], asyncio.Task[tuple[bytes | None, str]]] = {}
 
     async def __call__(self, record: Record) -> None:
         # Waiting for all makes the error the first image's, whichever failed soonest.
@@ -58,38 +73,50 @@ class Fetch:
             if len(picture.data) > self._options.max_bytes:
                 raise too_many_bytes(self._options.max_bytes)
             picture.sha256 = hashlib.sha256(picture.data).hexdigest()
-        elif picture.is_video and picture.address and not is_web(picture.address):
-            picture.sha256 = await self._digest(picture.address)  # the decoder seeks in it where it lies
         elif address := picture.address:
-            known = self._recent.get(address)
-            if known or address in self._in_flight:
+            # The decoder seeks in a clip or a document where it lies, so its bytes need not travel with each row.
+            key = address, (picture.is_video or picture.page is not None) and not is_web(address)
+            known = self._recent.get(key)
+            if known or key in self._in_flight:
                 self._meter.count("fetches_saved")
             else:
-                self._in_flight[address] = asyncio.create_task(self._get(address))
-            picture.data, picture.sha256 = known or await self._in_flight[address]
+                self._in_flight[key] = asyncio.create_task(self._get(*key, limited=not picture.is_video))
+            picture.data, picture.sha256 = known or await asyncio.shield(self._in_flight[key])
 
-    async def _get(self, address: str) -> tuple[bytes, str]:
+    async def _get(self, address: str, stays: bool, limited: bool) -> tuple[bytes | None, str]:
+        result: tuple[bytes | None, str]
         try:
             self._check_scheme(scheme_of(address))
-            read, options = self._web.get if is_web(address) else self._read, self._options
-            data = await with_retries(lambda: read(address), options.retries, options.backoff, options.max_retry_wait)
+            if stays:
+                digest = partial(_digest_of, address, self._options.max_bytes if limited else None)
+                attempt = partial(asyncio.get_running_loop().run_in_executor, self._threads, digest)
+                result = None, await self._persistently(address, attempt)
+            else:
+                data = await self._persistently(address, partial(self._read, address))
+                result = data, hashlib.sha256(data).hexdigest()
         except RowError as error:
             raise _about(address, error) from None
         finally:
-            del self._in_flight[address]
+            del self._in_flight[address, stays]
         self._meter.count("fetches")
-        result = data, hashlib.sha256(data).hexdigest()
-        self._recent.put(address, result)
+        self._recent.put((address, stays), result)
         return result
 
-    async def _digest(self, address: str) -> str:
-        loop, options = asyncio.get_running_loop(), self._options
-        try:
-            self._check_scheme(scheme_of(address))
-            attempt = partial(loop.run_in_executor, self._threads, _digest_of, address)
-            return await with_retries(attempt, options.retries, options.backoff, options.max_retry_wait)
-        except RowError as error:
-            raise _about(address, error) from None
+    async def _persistently(self, address: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        """With retries, and through an outage of a host that serves much of the input."""
+        options, host = self._options, "/".join(address.split("/", 3)[:3]) if "://" in address else ""
+        attempts = partial(with_retries, attempt, options.retries, options.backoff, options.max_retry_wait)
+        if not host or not self._outage_minutes:
+            return await attempts()
+        if not (store := self._stores.get(host)):
+            store = self._stores[host] = _Store(redact_address(host), self._read, self._outage_minutes, self._meter)
+        found = await store.outage.ride_out(attempts, partial(self._is_relied_on, store))
+        store.canary = address
+        self._worked.append(store)
+        return found
+
+    def _is_relied_on(self, store: _Store) -> bool:
+        return self._worked.count(store) > _SHARE_OF_A_STORE * len(self._worked)
 
     def _check_scheme(self, scheme: str) -> None:
         if scheme not in self._options.schemes:
@@ -98,6 +125,8 @@ class Fetch:
             raise RowError("forbidden_address", "fetch.public_only allows public http and https addresses alone")
 
     async def _read(self, address: str) -> bytes:
+        if is_web(address):
+            return await self._web.get(address)
         reading = asyncio.get_running_loop().run_in_executor(self._threads, read_file, address, self._options.max_bytes)
         try:
             return await asyncio.wait_for(reading, self._options.timeout)
@@ -117,8 +146,10 @@ def read_file(address: str, max_bytes: int) -> bytes:
         return store.cat_file(path)
 
 
-def _digest_of(address: str) -> str:
+def _digest_of(address: str, max_bytes: int | None) -> str:
     with _located(address) as (store, path), store.open(path, "rb") as stream:
+        if max_bytes and store.size(path) > max_bytes:
+            raise too_many_bytes(max_bytes)
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 

@@ -1,6 +1,5 @@
 """Documents of several pages: PDF and TIFF."""
 
-import io
 import math
 import re
 import threading
@@ -47,8 +46,10 @@ def count_tiff_pages(stream: IO[bytes]) -> int:
         return 1  # not a TIFF, or a damaged one: the decoder will say which
 
 
-def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Callable[[int, int], None]) -> Image.Image:
-    with _opened(io.BytesIO(data)) as document:
+def render_pdf_page(
+    stream: IO[bytes], page: int | None, dpi: float, check_size: Callable[[int, int], None]
+) -> Image.Image:
+    with _opened(stream) as document:
         _refuse_xfa(document)
         document.init_forms()  # or the values in form fields are left out
         sheet = document[_index(page, len(document))]
@@ -59,9 +60,9 @@ def render_pdf_page(data: bytes, page: int | None, dpi: float, check_size: Calla
         return pixels
 
 
-def pdf_page_text(data: bytes, page: int | None) -> str:
+def pdf_page_text(stream: IO[bytes], page: int | None) -> str:
     """Its text layer, line by line."""
-    with _opened(io.BytesIO(data)) as document:
+    with _opened(stream) as document:
         layer = document[_index(page, len(document))].get_textpage()
         text = layer.get_text_range(count=min(layer.count_chars(), _MOST_CHARACTERS))
     return "\n".join(text.translate(_JOINED).splitlines())

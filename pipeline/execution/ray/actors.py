@@ -5,9 +5,8 @@ import os
 import threading
 import time
 import traceback
-import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +14,7 @@ import pyarrow as pa
 
 from pipeline.execution.block import Block
 from pipeline.execution.ray import internals
+from pipeline.execution.ray.heartbeats import start_beating
 from pipeline.monitoring.circuit_breaker import CircuitBreaker, outcomes_of
 from stages.core.apply import apply, apply_concurrently
 from stages.core.errors import UsageError, first_line
@@ -26,7 +26,6 @@ from stages.io.event_loop import BackgroundLoop
 
 T = TypeVar("T")
 _SECONDS_WHILE_FAILING = 5  # for each block
-_STATUS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class ActorConfig:
     eager: bool  # if not, it loads only when the first row that has not failed reaches it
     breaker_rows: int
     status_board: Any  # the actor that gathers each `Status` for the driver's progress line
+    has_timeouts: bool = False  # it only waits for servers
 
 
 class _Actor(Generic[T]):
@@ -54,7 +54,7 @@ class _Actor(Generic[T]):
         self._built: T | UsageError | None = None
         self._breaker = CircuitBreaker(config.breaker_rows)
         self._eager = config.eager
-        threading.Thread(target=self._report, args=(config,), name="status", daemon=True).start()
+        start_beating(config.stage, self._meter, config.status_board, config.has_timeouts)
         if config.eager:
             self._load()
 
@@ -66,20 +66,20 @@ class _Actor(Generic[T]):
             # Raised here, the error reaches the driver as it is. From a constructor, it would be a dead actor.
             if isinstance(built := self._load(), UsageError):
                 raise built
+            self._hold(len(block.records))
             if self._crash_isolation:
                 self._crash_isolation.process(block.records, partial(self._process, built))
             else:
                 self._process(built, block.records)
+            self._hold(-len(block.records))
         self._breaker.note(outcomes_of(block.records) if self._fetches else [])
         block.readings.add(self._meter.take())
         return block.to_arrow()
 
-    def _report(self, config: ActorConfig) -> None:
-        name, sent = (config.stage, uuid.uuid4().hex), None
-        while True:
-            time.sleep(_STATUS_SECONDS)
-            if (status := replace(self._meter.status)) != sent:
-                config.status_board.report.remote(name, sent := status)
+    def _hold(self, rows: int) -> None:
+        with self._lock:
+            self._meter.status.rows += rows
+            self._meter.status.progress += rows < 0
 
     def _load(self) -> T | UsageError:
         with self._lock:

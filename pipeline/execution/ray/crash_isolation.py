@@ -39,7 +39,9 @@ class CrashIsolation:
                 return work(records)
             for record in records:
                 if _crashes(row := self._prefix + key_of(record.id)) >= _CRASHES_ALONE:
-                    record.fail(self._stage, RowError("crashed", "the actor died each time that it worked on this row"))
+                    record.fail(
+                        self._stage, RowError("crashed", "the actor died or hung each time that it worked on this row")
+                    )
                 elif not record.failure:
                     with _marked(row):
                         work([record])

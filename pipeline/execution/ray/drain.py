@@ -29,6 +29,7 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
                 sink.add(block, metadata.size_bytes)
 
     try:
+        next_poll = 0.0
         while True:
             if sink.full:
                 time.sleep(_POLL_SECONDS)
@@ -39,9 +40,11 @@ def drain(dataset: Any, sink: Sink, before_block: Callable[[], None], tick: Call
                     if isinstance(bundle, BaseException):
                         raise bundle
                     take(bundle)
-            sink.poll()
-            internals.drop_block_statistics(dataset)
-            tick()
+            if time.monotonic() >= next_poll:  # and not for each block, which would cost the driver's CPU time
+                next_poll = time.monotonic() + _POLL_SECONDS / 2
+                sink.poll()
+                internals.drop_block_statistics(dataset)
+                tick()
         while not sink.flush(_POLL_SECONDS):
             tick()
     except BaseException:

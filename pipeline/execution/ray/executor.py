@@ -19,6 +19,7 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
         # These import Ray, which must come after the cluster's settings.
         from pipeline.execution.ray import graph, nodes
         from pipeline.execution.ray.drain import drain
+        from pipeline.execution.ray.metrics import Metrics
         from pipeline.execution.ray.sink import STARTING, Sink
 
         if attached:
@@ -28,10 +29,11 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
         elif resources.gpus_per_engine and not any(node.gpus for node in nodes.alive()):
             execution.job.count_gpus(execution.meter)  # if there is one that Ray could not see, this raises the cause
         rows = execution.todo if run.plan.survey.is_complete else sys.maxsize
-        plan = plan_resources(resources, nodes.alive(), rows, can_grow=attached)
+        has_urls = any(one.findings.sample.has_urls for one in run.plan.survey.surveyed)
+        plan = plan_resources(resources, nodes.alive(), rows, attached, has_urls)
         execution.start(plan)
         progress.waiting_for, progress.statuses = "", [STARTING]
-        next_node_check = 0.0
+        next_node_check, metrics = 0.0, Metrics(str(run.output)) if attached else None
 
         def tick() -> None:
             nonlocal next_node_check
@@ -39,6 +41,8 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
                 progress.waiting_for = "" if any(node.gpus for node in nodes.alive()) else "waiting for GPUs"
                 next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
             execution.tick(sink.commits)
+            if metrics:
+                metrics.update(execution.tally, execution.todo, sink.beats)
 
         run.signals.defer()
         with closing(Sink(execution, plan)) as sink:

@@ -32,11 +32,14 @@ def build(execution: Execution, plan: ResourcePlan, status_board: Any) -> ray.da
     breaker_rows = execution.options.stop_after_failures
 
     def through(rows: ray.data.Dataset, actor: type, stages: Callable[..., Any], pool: Pool, **more: Any) -> Any:
+        waits = actor is FetchActor or (actor is EngineActor and execution.is_served)
         return rows.map_batches(
             actor,
             fn_constructor_args=(
                 stages,
-                ActorConfig(run_id, _STAGE_NAMES[actor], pool.calls, execution.eager, breaker_rows, status_board),
+                ActorConfig(
+                    run_id, _STAGE_NAMES[actor], pool.calls, execution.eager, breaker_rows, status_board, waits
+                ),
             ),
             compute=strategy_of(pool),
             num_cpus=pool.cpus,

@@ -9,10 +9,11 @@ import ray
 from pipeline.execution.block import Block
 from pipeline.execution.commits import PartBuffer, Target, write_parts
 from pipeline.execution.context import Counted, Execution, counted
+from pipeline.execution.ray.heartbeats import BEAT_SECONDS, Beat, Process, Supervisor
 from pipeline.planning.resources import ResourcePlan
-from stages.core.meter import Status
+from stages.core.meter import Readings, Status
 
-_STATUS_SECONDS = 0.5
+_ACTORS_A_SECOND = 500  # whose reports the driver reads
 STARTING = Status("starting the actors")
 
 
@@ -21,23 +22,24 @@ class Writer:
 
     def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
-        self._statuses: dict[tuple[str, str], Status] = {}  # by stage and actor
+        self._beats: dict[Process, Beat] = {}
 
-    def count(self, table: pa.Table) -> Counted:
-        block = Block.from_arrow(table)
-        return counted(block.records, block.readings)
+    def count(self, *tables: pa.Table) -> Counted:
+        blocks, readings = list(map(Block.from_arrow, tables)), Readings()
+        for block in blocks:
+            readings.add(block.readings)
+        return counted([record for block in blocks for record in block.records], readings)
 
     def write(self, name: str, *tables: pa.Table) -> float:
         records = [record for table in tables for record in Block.from_arrow(table).records]
         return write_parts(self._targets, name, records)
 
-    def report(self, actor: tuple[str, str], status: Status) -> None:
-        """The first writer also gathers the other actors' statuses, which saves a process."""
-        self._statuses[actor] = status
+    def report(self, process: Process, beat: Beat) -> None:
+        """The first writer also gathers the other actors' reports, which saves a process."""
+        self._beats[process] = beat
 
-    def statuses(self) -> list[Status]:
-        has_engine = any(stage == "generate" for stage, _ in list(self._statuses))
-        return [*self._statuses.values(), *([] if has_engine else [STARTING])]
+    def beats(self) -> dict[Process, Beat]:
+        return self._beats.copy()
 
 
 class Sink:
@@ -51,27 +53,35 @@ class Sink:
         self._buffer = PartBuffer[Any](execution.run.manifest.run_id, plan.block_rows)
         self._counting: list[Any] = []
         self._writing: list[Any] = []
-        self._statuses = self.status_board.statuses.remote()
-        self._statuses_due = 0.0
+        self._uncounted: list[Any] = []
+        self._supervisor = Supervisor(execution.options.resources.hang_minutes)
+        self._asked, self._ask_again = self.status_board.beats.remote(), 0.0
 
     def add(self, block: Any, size: int) -> None:
         self._buffer.add(block, size)
         if self._buffer.due:
             self._commit()
-        self._counting.append(self._writer.count.remote(block))
+        self._uncounted.append(block)
 
     def poll(self) -> None:
         if self._buffer.due:
             self._commit()
         self._collect(timeout=0)
-        if time.monotonic() >= self._statuses_due and ray.wait([self._statuses], timeout=0)[0]:
-            self._execution.progress.statuses = ray.get(self._statuses)
-            self._statuses, self._statuses_due = self.status_board.statuses.remote(), time.monotonic() + _STATUS_SECONDS
+        if time.monotonic() >= self._ask_again and ray.wait([self._asked], timeout=0)[0]:
+            self._execution.count(({}, Readings(notices=self._supervisor.note(ray.get(self._asked)))))
+            starting = [] if any(process.stage == "generate" for process in self.beats) else [STARTING]
+            self._execution.progress.statuses = [*(beat.status for beat in self.beats.values()), *starting]
+            self._asked = self.status_board.beats.remote()
+            self._ask_again = time.monotonic() + max(BEAT_SECONDS, len(self.beats) / _ACTORS_A_SECOND)
+
+    @property
+    def beats(self) -> dict[Process, Beat]:
+        return self._supervisor.beats
 
     @property
     def full(self) -> bool:
         """Backpressure, for when the store is slow."""
-        return len(self._writing) > 8
+        return len(self._writing) > max(8, 2 * len(self._writers))
 
     def flush(self, timeout: float) -> bool:
         """Commits what it holds. Returns whether all was written in time."""
@@ -93,6 +103,9 @@ class Sink:
             self._writing.append(self._writer.write.remote(name, *blocks))
 
     def _collect(self, timeout: float) -> None:
+        if self._uncounted:
+            self._counting.append(self._writer.count.remote(*self._uncounted))
+            self._uncounted = []
         written, self._writing = ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
         self._execution.run.tally.readings.seconds["write"] += sum(ray.get(written))
         self.commits += len(written)

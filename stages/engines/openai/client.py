@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -14,6 +15,7 @@ from stages.engines.openai.refusals import refusal_in
 from stages.engines.options import EngineOptions, ModelOptions
 from stages.io.address import LONG_HEADERS, redact, redact_address
 from stages.io.http import retry_after
+from stages.io.outage import Outage
 from stages.io.retry import with_retries
 
 _BACKOFF, _LONGEST_WAIT = 0.5, 120  # seconds
@@ -39,12 +41,19 @@ class Client:
         self._slots = asyncio.Semaphore(max(1, options.concurrency // engines))
         self._interval = 60 * engines / options.requests_per_minute if options.requests_per_minute else 0
         self._next_start = 0.0
+        self._canary: dict[str, Any] | None = None
+        self._outage = Outage(self.address, lambda: self._attempt(self._canary or {}), options.outage_minutes, meter)
         self._no_credit: UsageError | None = None
         self.key_works = False  # once it is known to, a 403 is about one row
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: dict[str, Any]) -> bytes:
-        return await with_retries(lambda: self._attempt(body), self._retries, _BACKOFF, _LONGEST_WAIT)
+    async def post(self, body: dict[str, Any], is_trial: bool = False) -> bytes:
+        """The trial request is also what tells, later, whether the server is down."""
+        attempts = partial(with_retries, partial(self._attempt, body), self._retries, _BACKOFF, _LONGEST_WAIT)
+        if is_trial:
+            self._canary = body
+            return await attempts()
+        return await self._outage.ride_out(attempts, lambda: self._canary is not None)
 
     async def close(self) -> None:
         if self._session:

@@ -113,7 +113,7 @@ class ServedEngine(BaseEngine):
     async def _post(self, request: Request) -> bytes:
         while True:
             try:
-                return await self._client.post(body := self._body(request))
+                return await self._client.post(body := self._body(request), is_trial=not request.id)
             except RefusedError as error:
                 if not self._adapt(error, body.keys() - self._model.engine_args.keys()):
                     raise

@@ -6,7 +6,8 @@ from typing import Any
 from stages.core.cache import SizedCache
 from stages.core.errors import RowError
 from stages.core.record import Picture, Record
-from stages.media.pages import is_pdf, pdf_page_text
+from stages.media.content import content_of
+from stages.media.pages import pdf_page_text
 
 _CACHE_TOKENS = 2**16
 
@@ -23,14 +24,15 @@ class TextLayer:
         )
 
     def __call__(self, record: Record) -> None:
-        if (request := record.request) and (pages := [one for one in record.images if is_pdf(one.data or b"")]):
+        if (request := record.request) and (pages := [one for one in record.images if one.is_pdf]):
             ids = [token for page in pages for token in self._tokens(page) if token != request.image_token_id]
             record.request = replace(request, text_layer=ids)
 
     def _tokens(self, page: Picture) -> list[int]:
         if (ids := self._recent.get(page.key)) is None:
             try:
-                text = " ".join(pdf_page_text(page.data or b"", page.page).split())
+                with content_of(page) as stream:
+                    text = " ".join(pdf_page_text(stream, page.page).split())
             except RowError:  # the page has been rendered, and drafts must not decide whether a row has a reply
                 text = ""
             ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,0 +1,194 @@
+"""Planning as for a large job, made to start at a few rows."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import panscan
+from pipeline.config.recipe import read_options
+from pipeline.errors import RunFailedError
+from pipeline.execution import commits
+from pipeline.planning import input_index, joins, planner, survey
+from pipeline.planning.ledger import Ledger
+from pipeline.planning.work import read_records
+from pipeline.sources import splitting
+from pipeline.sources.listing import list_input
+from pipeline.store.output import Output
+from pipeline.store.shelf import ENTRY, Shelved
+from stages.core.errors import UsageError
+from tests.support.chats import picture
+from tests.support.clusters import wait_for
+from tests.support.command import invoke
+from tests.support.echo import run_echo, stored, write_jsonl
+from tests.support.harness import make_config
+from tests.support.inputs import gist, read
+from tests.support.interruptions import killed_at, run_local
+from tests.support.scripted import replies, run_scripted, step
+
+
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr(planner, "MOST_ROWS_HERE", 2)
+    monkeypatch.setattr(survey, "FIRST_WAVE_ROWS", 2)
+    monkeypatch.setattr(joins, "ENTRIES_PER_TASK", 16)
+
+
+def files(folder, count, rows=5):
+    (folder := folder / "in").mkdir(exist_ok=True)
+    for number in range(count):
+        if not (path := folder / f"{number:02}.jsonl").exists():
+            write_jsonl(path, [{"id": f"{number}-{n}", "question": f"q{number}-{n}"} for n in range(rows)])
+    return folder
+
+
+def in_spans(path, out):
+    config = make_config(path=path, output=out)
+    reading, output = read_options(config), Output(str(out))
+    (plans := planner.Planner(list_input(config.input, output.holds), config.input, may_write=True)).grow()
+    work = survey.Survey(plans, reading, config.fetch, output, Ledger(output, plans, fresh=True)).run().work
+    return len(plans.shards), gist({record.id: record for one in work for record in read_records(one, reading)})
+
+
+LINES = st.sampled_from(
+    ['{"question": "caf\xe9"}', '\ufeff{"question": "q"}', "", "  ", "not json", '{"question": "a\\nb"}']
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(LINES, st.sampled_from(["\n", "\r\n", "\r"])), max_size=12), st.integers(5, 60))
+def test_spans_of_lines_give_the_whole_files_rows_and_ids(tmp_path_factory, lines, size):
+    path = tmp_path_factory.mktemp("lines") / "a.jsonl"
+    path.write_bytes(('{"question": "first"}\n' + "".join(map("".join, lines)) + '{"question": "last"}').encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splitting, "SPAN_BYTES", size)
+        assert in_spans(path, path.with_name("out")) == (-(-path.stat().st_size // size), gist(read(path)))
+
+
+@settings(max_examples=25)
+@given(st.integers(9, 60), st.integers(1, 70), st.integers(1, 8))
+def test_spans_of_parquet_do_too_whatever_its_row_groups(tmp_path_factory, rows, group, size):
+    path = tmp_path_factory.mktemp("parquet") / "a.parquet"
+    pq.write_table(pa.table({"question": list(map(str, range(rows)))}), path, group)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splitting, "SPAN_ROWS", size)
+        spans, found = in_spans(path, path.with_name("out"))
+    assert (spans > 1, found) == (True, {f"a.parquet#row={n + 1}": [str(n)] for n in range(rows)})
+
+
+def test_keys_that_share_their_first_half_stay_apart():
+    entries = np.zeros(3, ENTRY)
+    entries["key"] = [b"a" * 8 + end * 8 for end in (b"x", b"y", b"x")]
+    decided = joins.decide(joins.Sides([Shelved(None, "").with_index(entries)], []), True, ((0, 256), None))
+    assert (decided.repeated.tolist(), decided.counts["repeated"]) == ([entries["key"][0]], 1)
+
+
+def test_a_rerun_reads_only_what_has_changed_and_the_index_is_only_a_cache(tmp_path, large, monkeypatch):
+    read_again, read_shard = [], input_index.read_shard
+    monkeypatch.setattr(input_index, "read_shard", lambda s, r: read_again.append(s.files[0].name) or read_shard(s, r))
+
+    def rerun(count):
+        read_again.clear()
+        return run_scripted(tmp_path, files(tmp_path, count))[1], read_again
+
+    rerun(3)
+    assert rerun(4) == ([f"q3-{n}" for n in range(5)], ["03.jsonl"])
+    (edited := tmp_path / "in/01.jsonl").write_text(edited.read_text().replace("q1-2", "new!"))
+    assert (rerun(4), list(stored(tmp_path / "out", "replaced"))) == ((["new!"], ["01.jsonl"]), ["1-2"])
+    names = list((tmp_path / "out/.index").iterdir())
+    assert Counter(name.name.partition("-")[0] for name in names)["input"] == 2 * 4
+    for name in names:
+        name.write_bytes(name.read_bytes()[:-1])
+    assert rerun(4) == ([], [f"0{n}.jsonl" for n in range(4)])
+    shutil.rmtree(tmp_path / "out/.index")
+    next(tmp_path.glob("out/data/*.parquet")).rename(tmp_path / "lost.parquet")
+    assert rerun(4)[0] == sorted(pq.read_table(tmp_path / "lost.parquet")["response"].to_pylist())
+    write_jsonl(tmp_path / "in/09.jsonl", [{"id": "0-3", "question": "q"}])
+    with pytest.raises(UsageError, match=r"'0-3' appears twice, at 00\.jsonl#line=4 and 09\.jsonl#line=1"):
+        rerun(4)
+
+
+def test_an_unchanged_tables_images_are_checked_unless_they_are_trusted(tmp_path, large):
+    picture(0, (4, 4)).save(tmp_path / "a.png")
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "a.png"}] * 3)
+    run_echo(tmp_path, path)
+    picture(0, (5, 4)).save(tmp_path / "a.png")
+    assert [run_echo(tmp_path, path, input={"trust_images": trust}).skipped for trust in (True, False)] == [3, 0]
+
+
+def test_a_large_job_of_steps_under_a_limit(tmp_path, large, executor):
+    steps = [step("one", "{{ question }}"), step("two", "{{ one }}!", resources={"max_batch": 3})]
+    result, _ = run_scripted(tmp_path, files(tmp_path, 4), steps=steps, input={"limit": 12}, executor=executor)
+    assert (result.rows, replies(tmp_path / "out/two")) == (
+        12,
+        {f"{n // 5}-{n % 5}": f"q{n // 5}-{n % 5}!" for n in range(12)},
+    )
+
+
+@pytest.mark.ray
+def test_work_starts_on_the_first_wave_and_no_later_one_doubles_an_id(tmp_path, large, monkeypatch):
+    monkeypatch.setattr(commits, "_PART_ROWS", 2)
+    later_waves, options = survey.Survey._later_waves, {"executor": "ray", "resources": {"block_rows": 2}}
+
+    def after_a_result(self):
+        wait_for(lambda: list(tmp_path.glob("out/data/part-*")))
+        later_waves(self)
+
+    monkeypatch.setattr(survey.Survey, "_later_waves", after_a_result)
+    twin = write_jsonl(files(tmp_path, 11) / "11.jsonl", [{"id": "0-0", "question": "twin"}])
+    with pytest.raises(UsageError, match="'0-0' appears twice"):
+        run_scripted(tmp_path, twin.parent, **options)
+    assert replies(tmp_path / "out")["0-0"] == "q0-0"
+    twin.unlink()
+    shutil.rmtree(tmp_path / "out")
+    result, asked = run_scripted(tmp_path, twin.parent, **options)
+    assert (result.done, len(asked), len(stored(tmp_path / "out"))) == (55, 55, 55)
+    assert list(tmp_path.glob("out/data/merged-*"))
+
+
+def test_a_large_run_that_is_killed_anywhere_is_completed_by_the_next(tmp_path, large):
+    for moment in range(0, 200, 2):
+        out, folder = tmp_path / f"out-{moment}", files(tmp_path, 2, rows=2)
+        write_jsonl(folder / "00.jsonl", [{"id": "a", "question": "old"}])
+        run_local(tmp_path, folder, output=out)
+        write_jsonl(folder / "00.jsonl", [{"id": "a", "question": "new"}, {"id": "b", "question": "q"}])
+        with killed_at(moment, out) as deaths:
+            run_local(tmp_path, folder, output=out)
+        assert (run_local(tmp_path, folder, output=out).done, replies(out)["a"][:3]) == (4, "new")
+        assert [row["response"][:3] for row in stored(out, "replaced").values()] == ["old"]
+        if not deaths:
+            break
+    assert 10 < moment < 198
+
+
+def test_the_audit_finds_a_doubled_id(tmp_path, large):
+    run_echo(tmp_path, folder := files(tmp_path, 2))
+    shutil.copy(part := next(tmp_path.glob("out/data/*")), part.with_name("copy.parquet"))
+    with pytest.raises(RunFailedError, match="10 stored twice"):
+        run_echo(tmp_path, folder)
+
+
+def test_an_array_jobs_parts_are_disjoint_and_the_commands_read_them_as_one(tmp_path):
+    folder, ids = files(tmp_path, 4), [f"{number}-{n}" for number in range(4) for n in range(5)]
+    for part in range(3):
+        assert "parts are not here" in invoke("show", f"{tmp_path}/out/*").stderr or not part
+        run_echo(tmp_path, folder, input={"shard": f"{part}/3"}, output=tmp_path / f"out/{part}")
+    assert sorted(key for part in range(3) for key in stored(tmp_path / f"out/{part}")) == ids
+    assert panscan.load(tmp_path / "out")["id"].to_pylist() == ids
+    assert "Wrote 20 row(s)" in invoke("export", *sorted(tmp_path.glob("out/*")), tmp_path / "all.csv").stderr
+    scoring = ["evaluation.reference=question", "evaluation.metrics=exact_match"]
+    assert "over 20 row(s)" in invoke("score", tmp_path / "out", *scoring).stdout
+    assert "exact_match: A 1.000" in invoke("compare", tmp_path / "out", tmp_path / "out").stdout
+    assert "q3-4" in invoke("show", tmp_path / "out", "3-4").stdout
+    assert invoke("report", tmp_path / "out").stdout == f"{tmp_path}/out/report.html\n"
+    assert json.loads(invoke("status", tmp_path / "out", "--json").stdout)["done"] == 20
+    run_echo(tmp_path, files(tmp_path, 9), input={"shard": "0/3"}, output=tmp_path / "out/0")
+    assert "has no scores" in invoke("compare", tmp_path / "out", tmp_path / "out").stdout
+    run_echo(tmp_path, folder, output=tmp_path / "out/whole")
+    assert "are in more than one" in invoke("show", tmp_path / "out").stderr
