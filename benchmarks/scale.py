@@ -109,9 +109,7 @@ def driver(folder: Path, environment: dict[str, str], rows: int) -> None:
         source, name = write_rows(folder / "driver.jsonl", 0, count), f"driver-{count}"
         run = job(folder, environment, source, name, f"resources.block_rows={block_rows}")
         each = (run.cpu - run.cpu_at_first_result) / count * 1e6
-        print(
-            f"{count:,} rows in blocks of {block_rows}: {run.seconds:.0f} s, {run.driver_mb:.0f} MB, {each:.1f} µs a row"
-        )
+        print(f"{count:,} rows, {block_rows} a block: {run.seconds:.0f} s, {run.driver_mb:.0f} MB, {each:.1f} µs a row")
 
 
 def pretend_done(given: list[str], number: int) -> None:

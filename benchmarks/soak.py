@@ -1,4 +1,7 @@
-"""Kills parts of running jobs at random, and checks that every row ends once, with the reply of an undisturbed run."""
+"""Kills and freezes parts of running jobs at random, and checks that every row ends once, with its right reply.
+
+The jobs take turns: a plain one, one that is planned as a large one, and one with steps, which is planned so too.
+"""
 
 import argparse
 import random
@@ -6,61 +9,78 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import cycle
 
 import psutil
 
 from tests.support.clusters import Cluster, kill_tree
-from tests.support.faults import Drill
+from tests.support.faults import LARGE, Drill
+from tests.support.processes import Watched
 
-TARGETS = ["FetchActor", "CpuActor", "EngineActor", "Writer"] * 2 + ["worker node", "driver", "driver, by SIGTERM"]
+ACTORS = ["FetchActor", "CpuActor", "EngineActor"]
+TARGETS = [*ACTORS, *ACTORS, "Writer", "Writer", "plan", "plan", "plan", *(f"freeze {name}" for name in ACTORS)]
+TARGETS += ["worker node", "driver", "driver, by SIGTERM"]
+SETTINGS = ["resources.engine_actors=2", "resources.hang_minutes=0.3", "resources.block_rows=16"]
+
+
+def strike(target: str, run: Watched, cluster: Cluster, rng: random.Random) -> None:
+    if target.startswith("driver"):
+        run.process.kill() if target == "driver" else run.process.terminate()
+    elif target == "worker node":
+        kill_tree(cluster.nodes[-1])
+        cluster.add_node(cpus=2)
+    elif target.startswith("freeze"):
+        rng.choice(cluster.titled(target.removeprefix("freeze "))).suspend()
+    else:
+        rng.choice(cluster.titled(target)).kill()
 
 
 def one_job(cluster: Cluster, drill: Drill, rng: random.Random, kills: Counter[str], wanted: int) -> None:
     while True:
-        with drill.start("resources.engine_actors=2", "resources.cpu_actors=2") as run:
-            stopped, target = False, rng.choice(TARGETS)
-            run.until(lambda: "to do" in run.stderr or run.process.poll() is not None)
-            while run.process.poll() is None and kills.total() < wanted and not stopped:
-                time.sleep(rng.uniform(1, 6))
-                with suppress(psutil.NoSuchProcess, IndexError):  # a target that has yet to start is waited for
-                    if target.startswith("driver"):
-                        if run.process.poll() is not None:
-                            break
-                        run.process.kill() if target == "driver" else run.process.terminate()
-                        stopped = True
-                    elif target == "worker node":
-                        kill_tree(cluster.nodes[-1])
-                        cluster.add_node(cpus=2)
-                    else:
-                        rng.choice(cluster.titled(target)).kill()
-                    kills[target] += 1
-                    target = rng.choice(TARGETS)
+        with drill.start(*SETTINGS) as run:
+            target, left = "", rng.randint(8, 16)  # so that a run also gets to its end
+            run.until(lambda: "to do" in run.stderr or "Planning" in run.stderr or run.process.poll() is not None)
+            while run.process.poll() is None and kills.total() < wanted and left and not target.startswith("driver"):
+                with suppress(psutil.NoSuchProcess, IndexError):  # there is none of that kind just now
+                    time.sleep(0.1)
+                    strike(target := rng.choice(TARGETS if cluster.titled("Actor)") else ["plan"]), run, cluster, rng)
+                    kills[target], left = kills[target] + 1, left - 1
+                    time.sleep(rng.uniform(1, 4))
             if (status := run.process.wait(timeout=600)) == 0:
                 return
-            if not stopped:  # a run that ends by itself must say why, and one more must finish its work
+            if not target.startswith("driver"):  # a run that ends by itself must say why, and one more must finish
                 print(f"A run ended with status {status}: {run.stderr.splitlines()[-1]}", flush=True)
+        for process in cluster.titled("Actor)"):  # one that was frozen when its driver went
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--rows", type=int, default=4000, help="in each job")
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--rows", type=int, default=2000, help="in each job")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, kills = random.Random(arguments.seed), Counter[str]()
     with Cluster() as cluster:
         cluster.add_node(cpus=2)
-        while kills.total() < arguments.kills:
+        for kind in cycle(["large", "steps", "plain"]):
+            if kills.total() >= arguments.kills:
+                break
             with tempfile.TemporaryDirectory() as folder:
                 drill = Drill(
                     folder,
                     arguments.rows,
-                    cluster.environment | {"RAY_ADDRESS": cluster.address},
-                    questions={7: "kill decode"},
+                    cluster.environment | {"RAY_ADDRESS": cluster.address, LARGE: "" if kind == "plain" else "yes"},
+                    questions={7: "kill decode"} if kind == "plain" else {},
+                    steps=kind == "steps",
                 )
                 one_job(cluster, drill, rng, kills, arguments.kills)
                 drill.check()
-            print(f"{arguments.rows:,} rows, each once and right. Kills so far: {dict(kills)}", flush=True)
+            print(
+                f"{kind}: {arguments.rows:,} rows, each once and right. So far {kills.total()}: {dict(kills)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -11,12 +11,17 @@ from pathlib import Path
 from pipeline.commands import app
 from pipeline.commands import run as run_command
 from pipeline.execution import commits
+from pipeline.planning import joins, planner, survey
 from pipeline.run import run_as
+from pipeline.sources import splitting
 from stages.engines.base import EngineDiedError
 from tests.support.chats import encoded, picture
 from tests.support.echo import Echo, EchoJob, manifest, stored, write_jsonl
 from tests.support.paths import ROOT
 from tests.support.processes import Watched
+
+LARGE = "DRILL_PLANS_AS_LARGE"  # in the environment
+STEPS = "steps=[{name: one}, {name: two, prompt: {user: '{{ one }}!'}}]"
 
 
 def maybe_die(stage, record, folder):
@@ -68,7 +73,8 @@ class SlowJob(EchoJob):
 class Drill:
     """An input in which each 50th image is broken, and the commands that run it."""
 
-    def __init__(self, folder, rows, environment=None, output=None, questions=None):
+    def __init__(self, folder, rows, environment=None, output=None, questions=None, steps=False):
+        self.steps = steps
         self.folder, self.environment = Path(folder), environment
         self.output = output or self.folder / "out"
         (self.folder / "model").mkdir(exist_ok=True)
@@ -97,6 +103,7 @@ class Drill:
             *paths,
             f"resources.executor={executor}",
             *settings,
+            *[STEPS] * self.steps,
         ]
         return Watched(command, env=self.environment, cwd=ROOT)
 
@@ -116,6 +123,11 @@ class Drill:
         return len(list(self.folder.glob("out/data/part-*")))
 
     def check(self, output=None):
+        if self.steps:
+            output, second = self.output / "one", self.output / "two"
+            expected = {key: f"{reply}! {reply.rpartition(' ')[2]}" for key, reply in self.replies.items()}
+            assert {key: row["response"] for key, row in stored(second).items()} == expected
+            assert stored(second, "errors").keys() == self.failures
         assert {key: row["response"] for key, row in stored(output or self.output).items()} == self.replies
         assert stored(output or self.output, "errors").keys() == self.failures
         assert manifest(output or self.output)["executor"] == "ray"
@@ -125,5 +137,12 @@ if __name__ == "__main__":
     from tests.support.faults import SlowJob as ImportableJob
 
     commits.COMMIT_SECONDS = 0.5
+    if os.environ.get(LARGE):
+        planner.MOST_ROWS_HERE, survey.FIRST_WAVE_ROWS, splitting.SPAN_BYTES, joins.ENTRIES_PER_TASK = (
+            50,
+            50,
+            8000,
+            1000,
+        )
     run_command.run_job = partial(run_as, ImportableJob)
     app.main()

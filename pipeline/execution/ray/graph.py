@@ -15,10 +15,12 @@ from ray.data.block import BlockMetadata
 
 from pipeline.execution.context import Execution
 from pipeline.execution.job import Job
+from pipeline.execution.ray import internals
 from pipeline.execution.ray.actors import ActorConfig, ManyAtOnce, RowByRow
 from pipeline.planning.resources import Pool, ResourcePlan
 from pipeline.planning.work import Work
 
+QUEUED_BLOCKS = 128  # between two stages, or as many as the engines hold
 # By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
 _ONE_CORE_OF_IMAGES = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
@@ -50,7 +52,8 @@ def build(execution: Execution, plan: ResourcePlan, status_board: Any) -> ray.da
 
     source = _Source(job, work, plan.block_rows)
     readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
-    with ray.data.DataContext.current(_context()):
+    internals.bound_queues(context := _context(), max(QUEUED_BLOCKS, plan.engine.most * plan.engine.calls))
+    with ray.data.DataContext.current(context):
         rows = ray.data.read_datasource(
             source, override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
         )

@@ -72,6 +72,21 @@ def drop_block_statistics(dataset: Any) -> None:
             del getattr(operator, "_output_blocks_stats", [])[1:]
 
 
+def bound_queues(context: Any, most_blocks: int) -> None:
+    """Ray bounds a queue by its bytes alone. Small blocks would pile up by the million, at 12 kB each in the driver."""
+    from ray.data._internal.execution import backpressure_policy as policies
+
+    class FewBlocksQueued(policies.BackpressurePolicy):
+        def can_add_input(self, op: Any) -> bool:
+            return self._topology[op].total_enqueued_output_blocks() < most_blocks
+
+        def max_task_output_bytes_to_read(self, op: Any) -> int | None:
+            return None if self.can_add_input(op) else 0
+
+    enabled = [*policies.ENABLED_BACKPRESSURE_POLICIES, FewBlocksQueued]
+    context.set_config(policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, enabled)
+
+
 def stop_dataset(dataset: Any) -> None:
     """Without this the executor would keep working, or start a new Ray once ours has ended."""
     for executor in executors_of(dataset):

@@ -22,11 +22,21 @@ from tests.support.paths import ROOT
 
 
 @pytest.mark.ray
-def test_the_driver_keeps_no_statistics_on_each_block(tmp_path, monkeypatch):
+def test_the_driver_keeps_no_statistics_on_each_block_and_few_blocks_are_queued(tmp_path, monkeypatch):
+    queued, drop = [], internals.drop_block_statistics
+
+    def look(dataset):
+        states = (state for one in internals.executors_of(dataset) for state in (one._topology or {}).values())
+        queued.extend(state.total_enqueued_output_blocks() for state in states)
+        drop(dataset)
+
+    monkeypatch.setattr(internals, "drop_block_statistics", look)
+    monkeypatch.setattr(graph, "QUEUED_BLOCKS", 4)
     before, counts, flush = block_statistics(), [], Sink.flush
     monkeypatch.setattr(Sink, "flush", lambda *given: counts.append(counts or block_statistics()) or flush(*given))
     path = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"q{n}"} for n in range(100)])
-    assert run_echo(tmp_path, path, executor="ray", resources={"block_rows": 1}).done == 100
+    assert run_echo(tmp_path, path, executor="ray", resources={"block_rows": 1, "max_batch": 2}).done == 100
+    assert 0 < max(queued) < 30
     assert counts[0] - before < 100  # Ray would have 400
 
 
