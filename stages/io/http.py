@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, urljoin
 
 import aiohttp
+from cachetools import LRUCache
 from pydantic import Field
 from yarl import URL
 
@@ -22,6 +23,7 @@ from stages.io.connections import Connections
 
 _AGENT = "panscan"
 _MAX_REDIRECTS = 10
+_HUNG_ADDRESSES = 4096
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 # Cloud metadata services that lie outside the link-local ranges: AWS over IPv6, and Alibaba.
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
@@ -60,14 +62,16 @@ class WebClient:
         self._options = options
         self._session: aiohttp.ClientSession | None = None
         self._connections = Connections(concurrency, options.per_host, status)
+        self._hung: LRUCache[str, None] = LRUCache(_HUNG_ADDRESSES)
 
-    async def get(self, address: str) -> bytes:
+    async def get(self, address: str, queued: bool = True) -> bytes:
         """One attempt. Its deadline covers the redirects and the body, and not the wait for a free connection."""
         left = self._options.timeout
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = _exact_url(address)
-                async with self._connections.to(f"{url.host}:{url.port}") as answered:
+                turn = self._connections.to(f"{url.host}:{url.port}", address in self._hung)
+                async with turn if queued else contextlib.nullcontext(lambda: None) as answered:
                     start = time.monotonic()
                     async with asyncio.timeout(left), self._open().get(url, allow_redirects=False) as response:
                         answered()
@@ -76,6 +80,7 @@ class WebClient:
                         address = urljoin(str(url), response.headers["Location"])
                     left -= time.monotonic() - start
         except TimeoutError:
+            self._hung[address] = None
             raise RowError("timeout", f"not fetched within {self._options.timeout:g} s (fetch.timeout)", True) from None
         except aiohttp.ClientSSLError as error:
             raise RowError("tls", first_line(error)) from None

@@ -109,7 +109,8 @@ class Fetch:
         if not host or not self._outage_minutes:
             return await attempts()
         if not (store := self._stores.get(host)):
-            store = self._stores[host] = _Store(redact_address(host), self._read, self._outage_minutes, self._meter)
+            probe = partial(self._read, queued=False)  # or it would wait behind every row
+            store = self._stores[host] = _Store(redact_address(host), probe, self._outage_minutes, self._meter)
         found = await store.outage.ride_out(attempts, partial(self._is_relied_on, store))
         store.canary = address
         self._worked.append(store)
@@ -124,9 +125,9 @@ class Fetch:
         if self._options.public_only and scheme not in ("http", "https"):
             raise RowError("forbidden_address", "fetch.public_only allows public http and https addresses alone")
 
-    async def _read(self, address: str) -> bytes:
+    async def _read(self, address: str, queued: bool = True) -> bytes:
         if is_web(address):
-            return await self._web.get(address)
+            return await self._web.get(address, queued)
         reading = asyncio.get_running_loop().run_in_executor(self._threads, read_file, address, self._options.max_bytes)
         try:
             return await asyncio.wait_for(reading, self._options.timeout)
