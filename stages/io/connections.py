@@ -30,7 +30,7 @@ class _Gate:
         self._answered = time.monotonic()
 
     def is_straggler(self, waited: float) -> bool:
-        patience = max(_LEAST_PATIENCE, 2 * self._usual, self._usual + 4 * self._spread)
+        patience = max(_LEAST_PATIENCE, 1.5 * self._usual, self._usual + 4 * self._spread)
         return waited > patience and time.monotonic() - self._answered < _ANSWERED_WITHIN
 
 
