@@ -108,7 +108,8 @@ class Session:
         return with_columns(data, maker.table(answers, any(answer.get("reasoning") for answer in answers)))
 
     def _config(self, own: dict[str, Any]) -> Config:
-        settings = self._sections | own
+        replaced = ("prompt", "steps") if "steps" in own else ("steps",) if "prompt" in own else ()
+        settings = {name: section for name, section in self._sections.items() if name not in replaced} | own
         for name, section in own.items():
             if isinstance(section, Mapping) and isinstance(self._sections.get(name), Mapping):
                 settings[name] = {**self._sections[name], **section}

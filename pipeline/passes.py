@@ -51,6 +51,7 @@ class Passes:
         self.output, self.run_id = output, run_id
         self.results: dict[str, RunResult] = {}
         self.owns_folders = True
+        self.outdated = 0  # results that a changed step has kept
         self.before_changes = lambda changes_rows: None
         self._job_type, self._steps, self._signals = job_type, steps, signals
         self._options = partial(parts.plan_options, overwrite=overwrite, redo=redo)
@@ -93,6 +94,7 @@ class Passes:
                 if len(steps) > 1:
                     say(f"{step.name}:")
                 self.results[step.name] = run.audit(step.config.max_failed_fraction)
+                self.outdated += run.manifest.counts.get("outdated", 0)
                 self.owns_folders &= run.transaction.owns_folder
         if steps[-1] is self._steps[-1]:
             for output in self._outputs.values():
@@ -171,6 +173,7 @@ def whole_recipe(config: Config, passes: Passes) -> Iterator[None]:
     )
     manifest.status, manifest.errors = "finished" if passes.owns_folders else "failed", dict(errors)
     manifest.counts = {"rows": rows, "done": done, "failed": failed, "filtered": filtered, "chats": passes.chats}
+    manifest.counts["outdated"] = passes.outdated
     manifest.timings["seconds"] = seconds
     manifest.save(output)
     say(f"All steps: {done:,} of {rows:,} row(s) done, {failed:,} failed, {filtered:,} skipped. Output: {output}")

@@ -39,7 +39,7 @@ def run_as(job_type: type[Job], config: Config, overwrite: bool = False, redo: s
                 passes.run(together)
         result = passes.result
 
-        if not config.evaluation.metrics or not passes.owns_folders:
+        if not config.evaluation.metrics or not passes.owns_folders or not result.rows:
             return result
         print_scores(scores := score(output, config.evaluation))
     values = {name: found.value for name, found in scores.metrics.items()}

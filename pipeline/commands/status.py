@@ -17,7 +17,7 @@ from pipeline.store.output import Folder, Output
 from pipeline.store.several import Several, missing_parts, open_outputs
 from pipeline.terminal import put, put_json
 
-_COUNTS = ("rows", "done", "failed", "skipped")
+_COUNTS = ("rows", "done", "failed", "filtered")
 _WORST_FIRST = ("dead", "failed", "interrupted", "running", "waiting", "incomplete", "finished")
 _CAUSES = 5
 Found = dict[str, Any]
@@ -59,11 +59,11 @@ def status_of(output: Output) -> Found:
 
 
 def _is_complete(found: Found) -> bool:
-    return found["rows"] <= found["done"] + found["failed"] + found["skipped"]
+    return found["rows"] <= found["done"] + found["failed"] + found["filtered"]
 
 
 def _recorded(manifest: Manifest) -> Found:
-    counts = {name: manifest.counts.get("filtered" if name == "skipped" else name, 0) for name in _COUNTS}
+    counts = {name: manifest.counts.get(name, 0) for name in _COUNTS}
     return counts | {"errors": manifest.errors, "all_counted": not manifest.counts.get("uncounted_shards")}
 
 
@@ -95,14 +95,14 @@ def _summed(parts: list[Found]) -> Found:
 
 def _slowest(steps: list[Found]) -> Found:
     """The counts of the step that has ended the fewest rows."""
-    step = min(reversed(steps), key=lambda one: one["done"] + one["failed"] + one["skipped"])
+    step = min(reversed(steps), key=lambda one: one["done"] + one["failed"] + one["filtered"])
     own = {name: step[name] for name in (*_COUNTS[1:], "rows_per_second", "phase")}
     return _summed(steps) | own | {"rows": max(one["rows"] for one in steps), "all_counted": steps[0]["all_counted"]}
 
 
 def _completed(output: Output, found: Found) -> Found:
     found = {"output": str(output), "phase": "", "rows_per_second": None} | found
-    left, rate = max(0, found["rows"] - found["done"] - found["failed"] - found["skipped"]), found["rows_per_second"]
+    left, rate = max(0, found["rows"] - found["done"] - found["failed"] - found["filtered"]), found["rows_per_second"]
     errors = dict(Counter[str](found.get("errors")).most_common(_CAUSES))
     return found | {"left": left, "seconds_left": round(left / rate) if rate else None, "errors": errors}
 
@@ -115,7 +115,11 @@ def _put_status(found: Found, indent: str) -> None:
         + (f", {found['phase']}" if found["phase"] else "")
     )
     over = "" if found["all_counted"] else "at least "
-    counts = [f"{found[name]:,} {name}" for name in _COUNTS[1:] if found[name] or name != "skipped"]
+    counts = [
+        f"{found[name]:,} {name.replace('filtered', 'skipped')}"
+        for name in _COUNTS[1:]
+        if found[name] or name != "filtered"
+    ]
     put(f"{indent}  Of {over}{found['rows']:,} row(s): {', '.join(counts)}, {over}{found['left']:,} left.")
     if found["seconds_left"] is not None:
         put(

@@ -10,6 +10,7 @@ from pipeline.evaluation.case import Case, references_in
 from pipeline.evaluation.fields import expected_in
 from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.options import EvaluationOptions, judge_of
+from pipeline.sources.readers.results import FAILED_THERE
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.whole import replies_in, steps_in
@@ -49,11 +50,11 @@ class Cases:
             raise UsageError(f"evaluation.reference: no row has an answer in {options.reference}")
 
     def _case(self, row: dict[str, Any]) -> Case | None:
-        options, steps = self._options, steps_in(row) if self._step else None
+        options, steps = self._options, steps_in(row) if self._manifest.steps else None
         columns = {"id": (row_id := row["id"])} | json.loads(row["input"])
         if steps is not None:  # a reference keeps its name, should a step have the same
             own = {name: columns[name] for name in [options.reference or ""] if name in columns}
-            columns, row = columns | replies_in(row, self._manifest) | own, steps.get(self._step or "", {})
+            columns, row = columns | replies_in(row, self._manifest) | own, self._answer(steps, columns)
             if not row:
                 self.skipped += 1
                 return None
@@ -71,9 +72,24 @@ class Cases:
         whole = columns | {"references": references, "responses": list(samples)} if self._keeps_rows else None
         return Case(row_id, reply, references, choices, groups, failed, samples, expected_in(cell, reply), whole, steps)
 
+    def _answer(self, steps: dict[str, dict[str, Any]], columns: dict[str, Any]) -> dict[str, Any]:
+        """If every step is a judge, it is the input's own `response`, as another run's output has it."""
+        if self._step:
+            return steps.get(self._step, {})
+        if any(outcome.get("error") == FAILED_THERE for outcome in steps.values()):
+            return {"error": FAILED_THERE}
+        if "response" not in columns and not all(
+            judge_of(name, self._manifest.steps) for name in self._options.metrics
+        ):
+            if any(outcome.get("response") is not None for outcome in steps.values()):
+                raise UsageError("evaluation.metrics: every step is a judge, and the input has no response to score")
+            return {"error": FAILED_THERE}
+        return {"response": as_text(columns.get("response")), "responses": columns.get("responses")}
+
 
 def _scored_step(manifest: Manifest, options: EvaluationOptions) -> str | None:
     """By default, the last one that is neither a judge nor a function."""
     judges = {judge_of(name, manifest.steps) for name in options.metrics}
-    others = [step["name"] for step in manifest.config.get("steps", ()) if not step["function"]]
-    return options.step or next(reversed([name for name in others if name not in judges] or manifest.steps[:1]), None)
+    others = [step for step in manifest.config.get("steps", ()) if step["name"] not in judges]
+    models = [step for step in others if not step["function"]]
+    return options.step or next((step["name"] for step in reversed(models or others)), None)

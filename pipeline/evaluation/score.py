@@ -18,7 +18,7 @@ from pipeline.store.manifest import Manifest
 from pipeline.store.output import ROW_SCORES, SCORES, Output, is_read_only
 from pipeline.store.ownership import check_replaceable
 from pipeline.store.reading import consistently
-from pipeline.store.several import Several
+from pipeline.store.several import Several, missing_parts
 from pipeline.store.snapshot import Snapshot
 from pipeline.terminal import put
 from stages.core.errors import UsageError, first_line
@@ -114,7 +114,12 @@ def _score(output: Snapshot, options: EvaluationOptions, rows: IO[bytes]) -> Sco
         notices=_notices(options, total, tally, cases.skipped),
         of_runs=manifest.run_id if isinstance(output.source, Several) else None,
     )
-    if whole_run:
+    if missing_parts(output.source):
+        scores.notices.append("These scores are of the parts that are here, and were not saved.")
+        scores.missed = ["No threshold counts as met before all parts are here."] if options.thresholds else []
+    elif isinstance(output.source, Several) and not output.source.is_folder:
+        scores.notices.append("These scores were not saved. To keep them, name the folder that holds the outputs.")
+    elif whole_run:
         _save(scores, output.source, manifest.run_id, rows)
     else:
         scores.notices.append("A job is still writing. These scores are of its rows so far, and were not saved.")

@@ -17,7 +17,7 @@ from pipeline.planning.ledger import Audit
 from pipeline.planning.plan import Plan
 from pipeline.planning.transaction import Transaction
 from pipeline.result import RunResult
-from pipeline.store.manifest import Manifest, Status
+from pipeline.store.manifest import Manifest, Status, outdated_note
 from pipeline.store.output import Output
 from pipeline.terminal import say
 from stages.core.errors import UsageError, first_line
@@ -86,6 +86,9 @@ class RunState:
             )
         if audit.unlisted:
             say(f"Note: {audit.unlisted:,} earlier result(s), whose ids are not in this input, were kept.")
+        if audit.outdated:
+            self.tally.readings.counts["outdated"] = audit.outdated
+            say(f"Note: {outdated_note(audit.outdated)}")
         self.save("finished" if owns_folder else "failed", causes)
         self._ended = True
         result = RunResult(

@@ -15,7 +15,7 @@ from pipeline.export.destination import Destination
 from pipeline.export.embedding import COLUMNS, Embedding
 from pipeline.export.table import Table, fitted
 from pipeline.store import schema
-from pipeline.store.manifest import Manifest
+from pipeline.store.manifest import Manifest, outdated_note
 from pipeline.store.output import Output
 from pipeline.store.row_groups import write_rows
 from stages.io.address import redact
@@ -33,7 +33,10 @@ def export_dataset(output: Output, destination: Destination) -> str:
     images = schema.DATA.field("images").type
     name, kind = ("image", images.value_type) if one_each else ("images", images)
     feature = _IMAGE if one_each else {"_type": "Sequence", "feature": _IMAGE}
-    fields = [field for field in table.schema() if field.name not in (name, "images", "messages", "error", "skipped")]
+    known = (
+        field.with_type(pa.string()) if "map<" in str(field.type) else field for field in table.schema()
+    )  # as JSON
+    fields = [field for field in known if field.name not in (name, "images", "messages", "error", "skipped")]
     columns = pa.schema(
         [pa.field(name, kind), *fields], {"huggingface": json.dumps({"info": {"features": {name: feature}}})}
     )
@@ -66,10 +69,11 @@ def _card(manifest: Manifest, rows: int) -> str:
     made_with |= {"redone_with": manifest.redone_with}
     settings = redact(yaml.safe_dump(_set_only(made_with), sort_keys=False, allow_unicode=True, width=120))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings))])
+    outdated = f"\n{outdated_note(count)}\n" if (count := manifest.counts.get("outdated")) else ""
     return (
         f"---\n{yaml.safe_dump(_HEADER | {'tags': ['synthetic']})}---\n\n# Model-labelled images\n\n"
         f"{rows:,} row(s), made by panscan on {manifest.timings['started'][:10]}. "
-        f"The replies are a model's, under these settings:\n\n{fence}yaml\n{settings}{fence}\n"
+        f"The replies are a model's, under these settings:\n\n{fence}yaml\n{settings}{fence}\n{outdated}"
     )
 
 

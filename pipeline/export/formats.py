@@ -16,6 +16,7 @@ from pipeline.export.webdataset import export_webdataset
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.reading import consistently
+from pipeline.store.several import Several
 from pipeline.terminal import say
 from stages.core.errors import UsageError
 from stages.io.address import redact_address, without_query
@@ -67,6 +68,7 @@ def export(output: Output, destination: Destination, kind: str) -> None:
     for note in destination.notes:
         say(note)
     if failed := manifest.counts.get("failed"):
-        say(f"{failed:,} row(s) have no result: see {output}/{'*/' * bool(steps)}errors.")
+        between = "*/" * (bool(steps) + isinstance(output, Several))
+        say(f"{failed:,} row(s) have no result: see {output}/{between}errors.")
     if manifest.status != "finished":
         say(f"The last run is not finished: its status is {manifest.status}.")

@@ -1,7 +1,6 @@
 """Reads a job's input again, for what its output does not keep: the rows' order, and the columns' types."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,9 +8,13 @@ import pyarrow.parquet as pq
 from pipeline.sources.listing import list_input
 from pipeline.sources.options import InputOptions, ReadOptions
 from pipeline.sources.reading import read_shard
+from pipeline.sources.row import Row
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
+from pipeline.store.schema import address_of
+from stages.chat.image_references import pictures_in
 from stages.chat.prompt import PromptOptions
+from stages.core.errors import RowError
 from stages.core.generation import GenerationOptions
 
 
@@ -27,8 +30,17 @@ class Input:
             self.options, lambda address: output.holds(address) or address.startswith(steps)
         ).shards
 
-    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        return ((row_id, row.columns) for shard in self._shards for row_id, row in read_shard(shard, self._reading))
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        return (found for shard in self._shards for found in read_shard(shard, self._reading))
+
+    def addresses_in(self, row: Row) -> list[str] | None:
+        """Of its image columns."""
+        root = self.options.image_root or row.file.folder
+        try:
+            cells = [pictures_in(row.columns.get(name), root) for name in self.options.image_columns(row.columns)]
+        except RowError:
+            return None
+        return [address for cell in cells for picture in cell if (address := address_of(picture))] or None
 
     def types(self) -> dict[str, pa.DataType]:
         """Of the columns on which all of its parquet files agree."""

@@ -8,10 +8,12 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.export.chats import plain_chat, without_examples
 from pipeline.export.input_order import Input
+from pipeline.store.id_index import contains, key_of, merged
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Output
 from pipeline.store.whole import replies_in, steps_in
@@ -47,6 +49,7 @@ class Table:
         self._fields: dict[str, None] = {}
         self._types: dict[str, pa.DataType] = {}
         self._id_column = ""
+        self._without_result = bytearray()  # their keys
         self._index = sqlite3.connect("")  # a temporary file, so memory stays flat
         weakref.finalize(self, self._index.close)
         self._index.execute("create table rows (id primary key, row)")
@@ -83,6 +86,7 @@ class Table:
             ):
                 ours = self._result(row, has_chats) if folder == "data" else {"skipped": folder == "skipped"}
                 ours |= {"error": f"{row['error']}: {row['message']}"} if folder == "errors" else {}
+                self._without_result += key_of(row["id"]) if folder != "data" else b""
                 fields = self._fields_of(row, ours)
                 self._filled.update(name for name, value in ours.items() if value)
                 self._fields.update(dict.fromkeys(fields))
@@ -116,7 +120,9 @@ class Table:
             types = source.types() if typed else {}
             media = {*source.options.media_columns(types), source.options.messages, "messages", "conversations"}
             names = [name for name in types if name not in media]
-            kept = ((i, pickle.dumps({n: row.get(n) for n in names}) if names else None) for i, row in source.rows())
+            kept = (
+                (i, pickle.dumps({n: row.get(n) for n in names}) if names else None) for i, row in self._met(source)
+            )
             self._index.executemany("insert or ignore into places values (?, ?)", kept)
         except UsageError as error:
             self._index.execute("delete from places")
@@ -130,6 +136,16 @@ class Table:
         self._types = {name: types[name] for name in names if name not in edited}
         if edited - {self._id_column}:
             self.notes.append(f"Not as in the input now, so not of its type: {', '.join(sorted(edited))}.")
+
+    def _met(self, source: Input) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The input's rows. One that has no result gets its images' addresses, which its stored row lacks."""
+        lacking = merged([np.frombuffer(self._without_result, "S16")])
+        for row_id, row in source.rows():
+            if len(lacking) and contains(lacking, key_of(row_id)):
+                (stored,) = self._index.execute("select row from rows where id = ?", (row_id,)).fetchone()
+                (parts := json.loads(stored))[2]["images"] = source.addresses_in(row)
+                self._index.execute("update rows set row = ? where id = ?", (json.dumps(parts), row_id))
+            yield row_id, row.columns
 
     def _is_as_stored(self, name: str, stored: dict[str, Any], originals: dict[str, Any] | None) -> bool:
         if originals is None:
@@ -195,4 +211,4 @@ def _kind(value: Any) -> str:
 
 
 def as_text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

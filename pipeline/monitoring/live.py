@@ -30,7 +30,7 @@ class Live:
             "all_counted": plan.survey.is_complete,
             "done": plan.done_before + tally.done,
             "failed": plan.ledger.counts["given_up"] + tally.failed,
-            "skipped": plan.ledger.counts["filtered"] + tally.filtered,
+            "filtered": plan.ledger.counts["filtered"] + tally.filtered,
             "rows_per_second": round((tally.ended - before) / (now - since), 3) if now > since else None,
             "errors": dict(tally.causes.most_common(_CAUSES)),
         }

@@ -16,8 +16,9 @@ from pipeline.planning.work import Work
 from pipeline.store.id_index import Index, entries, keys_of, merged
 from pipeline.store.output import Output
 from pipeline.store.shelf import Shelved
+from stages.core.record import RETURNED_TEXT
 
-_COLUMNS = {"data": ["id", "response"], "errors": ["id", "error", "message", "retryable"], "skipped": ["id"]}
+_COLUMNS = {"data": ["id", "response", "prompt"], "errors": ["id", "error", "message", "retryable"], "skipped": ["id"]}
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,6 @@ def _gather(given: tuple[Shelved, list[_Source], Shelved]) -> Shelved:
 
 
 def _outcome(row: dict[str, Any]) -> Outcome:
+    if row.get("prompt") == RETURNED_TEXT:
+        return [row["response"]]
     return failed(row["error"], row["message"], row["retryable"]) if "error" in row else row.get("response")

@@ -15,10 +15,11 @@ def check_columns(surveyed: list[Surveyed], reading: ReadOptions) -> list[str]:
     """Returns notices."""
     found, options = [one.findings for one in surveyed], reading.input
     rows, chats = sum(one.rows for one in found), sum(one.chats for one in found)
+    if not rows and options.shard:  # or one task of an array job would fail
+        return []
     if not (readable := rows - sum(one.unreadable for one in found)):
         cause = next((one.first_error for one in found if one.first_error), None)
-        none = f"input.shard: the part {options.shard} has no rows" if options.shard else "the input has no rows"
-        raise UsageError(f"no row of the input can be read: {cause}" if cause else none)
+        raise UsageError(f"no row of the input can be read: {cause}" if cause else "the input has no rows")
     columns = columns_of(surveyed)
     there, kind = (
         f"its columns are: {', '.join(name[:60] for name in columns[:30]) or 'none'}",

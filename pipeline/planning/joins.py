@@ -117,6 +117,7 @@ def audit(sides: Sides, buckets: Range) -> Counter[str]:
     times = done + failed + filtered
     counts = {"done": done, "failed": failed, "filtered": filtered, "missing": times == 0, "doubled": times > 1}
     counts["unlisted"] = results & (match.listed[match.of_stored] == 0)
+    counts["outdated"] = match.is_in(STALE_RESULT)
     return Counter({name: int(np.sum(values)) for name, values in counts.items()})
 
 

@@ -26,6 +26,7 @@ class Audit:
     missing: int = 0
     doubled: int = 0
     unlisted: int = 0  # results whose ids the input does not have
+    outdated: int = 0  # those of them that a step made before it was changed
 
 
 def sides_of(surveyed: list[Surveyed], stored: list[StoredGroup]) -> tuple[joins.Sides, list[joins.Range]]:

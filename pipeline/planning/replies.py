@@ -12,7 +12,8 @@ from stages.core.record import Record
 STEP_FAILED, PENDING = "step_failed", "pending"
 
 # What became of a row in a step: its reply, null if it was skipped, or a dict that says why it failed.
-Outcome = str | dict[str, Any] | None
+# Text that a function returned is in a list.
+Outcome = str | list[str] | dict[str, Any] | None
 
 
 def failed(kind: str, message: str, retryable: bool) -> Outcome:
@@ -23,7 +24,7 @@ def outcome_of(record: Record) -> Outcome:
     if failure := record.failure:
         return None if record.skipped else failed(failure.kind, failure.message, failure.retryable)
     assert record.reply
-    return record.reply.text
+    return [record.reply.text] if record.reply.is_text else record.reply.text
 
 
 def with_replies(row: Row, reading: ReadOptions, outcomes: dict[str, Outcome]) -> Row:
@@ -37,6 +38,8 @@ def with_replies(row: Row, reading: ReadOptions, outcomes: dict[str, Outcome]) -
         elif isinstance(outcome := outcomes[name], dict):
             cause = f"the step {name} failed: {outcome['message']}"
             row.error = row.error or RowError(STEP_FAILED, cause, outcome["retryable"])
+        elif isinstance(outcome, list):
+            row.columns[name] = outcome[0]
         else:
             row.columns[name] = fields_in(outcome) if outcome and name in reading.structured_steps else outcome
     return row

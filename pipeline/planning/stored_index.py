@@ -115,8 +115,8 @@ def _entries(batch: pa.RecordBatch, folder: str, wanted: Wanted) -> Entries:
 
 
 def _is_asked_for(row: dict[str, Any], redo: str, wanted: Wanted) -> bool:
-    if "error" not in row and settings_in(row["fingerprint"]) == wanted.redone:
-        return False
+    if settings_in(row["fingerprint"]) == wanted.redone:  # the same command has been at it
+        return "error" in row
     columns = {"step": wanted.step} | json.loads(row["input"]) | row
     try:
         return expression(redo).holds(columns, image_info=row.get("image_info") or [])

@@ -40,7 +40,7 @@ def report(outputs: list[Output]) -> str:
     except OSError as error:
         if not is_read_only(error):
             raise UsageError(f"cannot write {output}/{name}: {redact(first_line(error))}") from None
-        say(f"Note: {output} cannot be written to, so the page goes to a temporary folder.")
+        say(f"Note: {output} is not an output that can be written to, so the page goes to a temporary folder.")
         (output := Output(tempfile.mkdtemp(prefix="panscan-report-"))).write(name, content)
     return f"{output}/{name}"
 

@@ -18,9 +18,10 @@ def is_instance(data: Any, module: str, name: str) -> bool:
 
 def rows_of(data: Any) -> Iterator[dict[str, Any]]:
     if is_instance(data, "pandas", "DataFrame"):
-        rows: Any = (
-            dict(zip(data.columns, cells, strict=True)) for cells in zip(*(c for _, c in data.items()), strict=True)
-        )
+        lines = zip(data.index, *(column for _, column in data.items()), strict=True)
+        rows: Any = (dict(zip(data.columns, cells, strict=True)) for _, *cells in lines)
+    elif is_instance(data, "datasets", "Dataset") and data.format["type"] == "custom":
+        rows = data
     elif is_instance(data, "datasets", "Dataset"):  # as it is stored, so no image is decoded only to be encoded
         rows = (row for table in data.with_format("arrow").iter(64) for row in table.to_pylist())
     elif isinstance(data, pa.Table):
@@ -51,6 +52,8 @@ def with_columns(data: Any, added: pa.Table) -> Any:
         series = sys.modules["pandas"].Series
         more = {name: series(values, data.index, object).array for name, values in added.to_pydict().items()}
         return data.rename(columns=moved).assign(**more)
+    if not isinstance(data, pa.Table) and data.format["type"] == "custom":  # its transform could hide our columns
+        data = data.with_format(None)
     data = data.rename_columns(moved) if moved else data
     for name, column in zip(added.column_names, added.columns, strict=True):
         data = (

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stages.core.errors import RowError, first_line
+
+_ORIENTATION = 0x0112
 _IN_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
@@ -18,13 +21,9 @@ def as_cell(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return {name: as_cell(item) for name, item in value.items()}
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4):
-        value = Image.fromarray(value)
-    if isinstance(value, Image.Image):
-        kind = "PNG" if value.mode in _IN_PNG else "TIFF"
-        (exif := Image.Exif()).update({tag: one for tag, one in value.getexif().items() if tag == 0x0112})
-        value.save(stream := io.BytesIO(), kind, compress_level=1, exif=exif)
-        return stream.getvalue()
+    is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
+    if isinstance(value, Image.Image) or (is_pixels and value.shape[2:] in ((), (1,), (3,), (4,))):
+        return _encoded(value)
     if isinstance(value, np.ndarray | np.generic):
         return as_cell(value.tolist())
     if isinstance(value, list | tuple):
@@ -34,3 +33,15 @@ def as_cell(value: Any) -> Any:
     pandas = sys.modules.get("pandas")
     is_null = (pandas and (value is pandas.NA or value is pandas.NaT)) or (isinstance(value, float) and value != value)
     return None if is_null else value
+
+
+def _encoded(image: Any) -> bytes | RowError:
+    """An error stands in the cell, and fails the row if the cell is used as an image."""
+    try:
+        if isinstance(image, np.ndarray):
+            image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+        (exif := Image.Exif()).update({tag: one for tag, one in image.getexif().items() if tag == _ORIENTATION})
+        image.save(stream := io.BytesIO(), "PNG" if image.mode in _IN_PNG else "TIFF", compress_level=1, exif=exif)
+    except Exception as error:  # Pillow reads a file only now, and raises many kinds on a damaged or closed one
+        return RowError("broken_image", f"the image is damaged or empty, or its file is closed: {first_line(error)}")
+    return stream.getvalue()

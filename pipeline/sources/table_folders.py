@@ -60,7 +60,20 @@ def live_files(root: str, files: dict[str, File]) -> dict[str, File]:
 
 
 def parts_of_output(root: str, files: dict[str, File]) -> list[str] | None:
-    """The results and errors of the folder, if it is a run's output."""
+    """The results and errors of the folder, if it is a run's output, or holds nothing but some."""
+    if f"{root}/run.json" not in files:
+        inside = {
+            f"{root}/{address[len(root) + 1 :].partition('/')[0]}"
+            for address in files
+            if "/" in address[len(root) + 1 :]
+        }
+        if not inside or any(f"{folder}/run.json" not in files for folder in inside):
+            return None
+        found = [parts_of_output(folder, files) for folder in sorted(inside)]
+        loose = [address for address in files if address.rpartition("/")[0] == root]
+        if None in found or any(not address.endswith(("scores.parquet", ".json", ".html")) for address in loose):
+            return None
+        return [part for parts in found for part in parts or ()]
     try:
         with files[f"{root}/run.json"].open() as stream:
             manifest = json.load(stream)

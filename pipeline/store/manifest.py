@@ -99,6 +99,10 @@ def history(output: Output) -> Iterator[Manifest]:
             yield manifest
 
 
+def outdated_note(count: int) -> str:
+    return f"{count:,} result(s) are from before a step was changed, since the last run's input lacked their rows."
+
+
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
 

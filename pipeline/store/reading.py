@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from pipeline.errors import IncompleteError
-from pipeline.store.manifest import Manifest
+from pipeline.store.manifest import Manifest, outdated_note
 from pipeline.store.output import Output
 from pipeline.store.several import Several, Together, missing_parts
 from pipeline.store.snapshot import ChangedError, Snapshot
@@ -36,7 +36,10 @@ def consistently(outputs: list[Output], read: Callable[..., T]) -> T:
                 time.sleep(min(0.02 * attempt, 2))
                 continue
             try:
-                return read(*snapshots)
+                found = read(*snapshots)
+                for count in filter(None, (Manifest.require(one).counts.get("outdated") for one in snapshots)):
+                    say(f"Note: {outdated_note(count)}")
+                return found
             except ChangedError as error:
                 say(f"Note: a job changed {error} while it was being read. Starting again.")
                 restarts += 1

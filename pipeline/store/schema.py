@@ -7,7 +7,7 @@ import pyarrow as pa
 from pipeline.store.fingerprint import stored_form
 from pipeline.store.output import Folder, OutputOptions
 from stages.core.conversation import Message, Text
-from stages.core.record import Picture, Record
+from stages.core.record import RETURNED_TEXT, Picture, Record
 from stages.io.address import redact, redact_address
 from stages.media.pages import with_page
 
@@ -79,7 +79,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
             for picture in record.images
         ],
-        "prompt": record.prompt,
+        "prompt": RETURNED_TEXT if reply.is_text else record.prompt,
         "response": _storable(reply.text),
         "finish_reason": reply.finish_reason,
         "prompt_tokens": reply.token_counts[0],

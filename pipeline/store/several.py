@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -24,10 +24,14 @@ _MUST_AGREE = ("prompt", "steps", "generation", "pan_and_scan", "video")
 class Several(Output):
     """Its `run.json` is made from theirs. It can be written to only if it was named as the folder that holds them."""
 
-    def __init__(self, outputs: list[Output], is_folder: bool) -> None:
-        super().__init__(os.path.commonprefix([f"{output.address}/" for output in outputs]).rpartition("/")[0] or "/")
+    def __init__(self, outputs: list[Output], folder: str | None) -> None:
+        shared = os.path.commonprefix([output.address for output in outputs]).rpartition("/")[0] or "/"
+        super().__init__(folder or shared)
         self.outputs = outputs
-        self.is_folder = is_folder
+        self.is_folder = folder is not None
+
+    def info(self, name: str) -> dict[str, Any] | None:
+        return super().info(name) if self.is_folder else None
 
     def holds(self, address: str) -> bool:
         return any(output.holds(address) for output in self.outputs)
@@ -61,9 +65,8 @@ def open_outputs(*paths: str) -> Output:
     outputs = list(found.values())
     if len(outputs) == 1 and (Output(paths[0]).exists(MANIFEST)):
         return outputs[0]
-    several = Several(outputs, is_folder=False)
-    several.is_folder = len(paths) == 1 and Output(paths[0]).address == several.address
-    return several
+    is_folder = len(paths) == 1 and all(one.address.rpartition("/")[0] == Output(paths[0]).address for one in outputs)
+    return Several(outputs, paths[0] if is_folder else None)
 
 
 def missing_parts(output: Output) -> str | None:

@@ -21,10 +21,11 @@ from pipeline.store.manifest import Manifest
 from pipeline.store.output import Folder, Output
 from pipeline.store.snapshot import Snapshot
 from stages.chat.expressions import fields_in
+from stages.core.record import RETURNED_TEXT
 
-_OF_A_STEP = ("response", "responses", "finish_reason", "error", "message")
+_OF_A_STEP = ("response", "responses", "finish_reason", "error", "message", "is_text")
 _TOKENS = ("prompt_tokens", "completion_tokens")
-_READ = ["id", "input", *_OF_A_STEP, *_TOKENS, "stage", "retryable"]
+_READ = ["id", "input", *_OF_A_STEP, *_TOKENS, "stage", "retryable", "prompt"]
 _AT_ONCE = 512
 
 
@@ -37,7 +38,7 @@ class Whole(Snapshot):
 
     def sizes(self, folder: Folder) -> dict[str, int]:
         if folder != "data":
-            return {} if folder == "replaced" else {f"{folder}/whole": 0}
+            return {f"{folder}/whole": 0}
         return {
             f"{name}/{part}": size for name, step in self.steps.items() for part, size in step.sizes(folder).items()
         }
@@ -45,9 +46,10 @@ class Whole(Snapshot):
     def batches(self, part: str, columns: list[str] | None = None, rows: int = 8192) -> Iterator[pa.RecordBatch]:
         first, _, rest = part.partition("/")
         if rest == "whole":
-            found = (
+            found: Iterator[dict[str, Any]] = (
                 json.loads(row) for (row,) in self._index.execute("select row from whole where place = ?", (first,))
             )
+            found = self._former() if first == "replaced" else found
             while some := list(islice(found, rows)):
                 batch = pa.RecordBatch.from_pylist(some)
                 yield batch.select([name for name in columns or batch.schema.names if name in batch.schema.names])
@@ -56,6 +58,22 @@ class Whole(Snapshot):
                 yield self._joined(first, batch, columns)
         else:
             yield from super().batches(part, columns, rows)
+
+    def _former(self) -> Iterator[dict[str, Any]]:
+        """Rows as they may have been: with one step's old reply, and with every step's latest old one."""
+        index = self._index
+        index.execute("create table if not exists former (id, step, row)")
+        index.execute("delete from former")
+        for name, step in self.steps.items():
+            rows = ((row["id"], name, json.dumps(row)) for row in _read(step, "replaced"))
+            index.executemany("insert into former values (?, ?, ?)", rows)
+        query = "select id, step, former.row, whole.row from former join whole using (id) order by id, former.rowid"
+        for _, found in groupby(index.execute(query), lambda one: one[0]):
+            latest: dict[str, Any] = {}
+            for _, name, old, now in found:
+                latest[name], whole = json.loads(old), json.loads(now) | {"finish_reason": "stop"}
+                yield whole | {"steps": json.dumps(steps_in(whole) | {name: latest[name]})}
+            yield whole | {"steps": json.dumps(steps_in(whole) | latest)}
 
     def _joined(self, step: str, batch: pa.RecordBatch, columns: list[str] | None) -> pa.RecordBatch:
         ids = batch["id"].to_pylist()
@@ -75,12 +93,18 @@ class Whole(Snapshot):
         index.execute("create table outcomes (id, step, row)")
         index.execute("create table whole (id primary key, place, row)")
         for name, step in self.steps.items():
-            rows = (row for folder in schema.OUTCOMES for row in step.rows(folder, _READ))
+            rows = (row for folder in schema.OUTCOMES for row in _read(step, folder))
             index.executemany("insert into outcomes values (?, ?, ?)", ((r["id"], name, json.dumps(r)) for r in rows))
         by_id = groupby(index.execute("select id, step, row from outcomes order by id, rowid"), lambda found: found[0])
         wholes = (_whole({step: json.loads(row) for _, step, row in found}) for _, found in by_id)
         index.executemany("insert into whole values (?, ?, ?)", ((r["id"], at, json.dumps(r)) for at, r in wholes))
         return index
+
+
+def _read(step: Output, folder: Folder) -> Iterator[dict[str, Any]]:
+    return (
+        row | {"is_text": True} if row.pop("prompt", "") == RETURNED_TEXT else row for row in step.rows(folder, _READ)
+    )
 
 
 def steps_in(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -103,12 +127,12 @@ def _shown_outcome(outcome: dict[str, Any]) -> str:
 
 def replies_in(row: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
     """Each step's reply as a later step would read it, or null."""
-    replies = {name: outcome.get("response") for name, outcome in steps_in(row).items()}
-    found = {}
+    outcomes, found = steps_in(row), {}
     for step in manifest.config.get("steps", ()):
-        reply, schema_ = replies.get(step["name"]), (manifest.config["generation"] | step["generation"])["json_schema"]
-        is_json = step["function"] or (schema_ is not None and not step["generation"].get("choices"))
-        found[step["name"]] = fields_in(reply) if reply and is_json else reply
+        outcome, generation = outcomes.get(step["name"], {}), manifest.config["generation"] | step["generation"]
+        is_json = not outcome.get("is_text") if step["function"] else generation["json_schema"] is not None
+        reply = outcome.get("response")
+        found[step["name"]] = fields_in(reply) if reply and is_json and not step["generation"].get("choices") else reply
     return found
 
 

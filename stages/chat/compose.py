@@ -15,7 +15,7 @@ from stages.chat.image_placement import Break, ImageSlot, Item, Turn, UnplacedCh
 from stages.chat.image_references import as_clip, pictures_in
 from stages.chat.layouts import parse_chat, parse_tools
 from stages.chat.prompt import Prompt, PromptOptions
-from stages.core.conversation import Span, count_images
+from stages.core.conversation import Span, Text, count_images
 from stages.core.errors import RowError
 from stages.core.options import Options
 from stages.core.record import Picture, Record
@@ -107,6 +107,11 @@ class Compose:
                 asked = next((turn.text for turn in reversed(record.messages) if turn.role == "user"), None)
                 columns, images = {"question": asked} | columns | reference, {"images": record.media}
                 record.is_chat, record.tools = False, []
+            elif not self._mode.images:
+                texts = (
+                    replace(turn, parts=tuple(p for p in turn.parts if isinstance(p, Text))) for turn in record.messages
+                )
+                record.messages, record.images, record.videos = [turn for turn in texts if turn.parts], [], []
         if not record.is_chat:
             self._from_prompt(record, columns, images if self._mode.images else {name: [] for name in images})
         self._check_count(len(record.images))
@@ -114,7 +119,7 @@ class Compose:
             if self._columns.images is None:
                 unused_media.check_columns(record, {k: v for k, v in others.items() if k not in self._mode.reads})
             unused_media.check_markers(record, any(map(_NUMBERED_COLUMN.fullmatch, image_columns)))
-        if not all(message.parts for message in record.messages):
+        if not all(message.parts for message in record.messages) or (record.is_chat and not record.messages):
             raise RowError("empty_prompt", "the prompt is empty for this row, and the row has no image")
         if _SURROGATE.search("".join([record.input, *(turn.text + turn.reasoning for turn in record.messages)])):
             raise RowError("bad_text", "the row's text is not valid Unicode; save the file as UTF-8")

@@ -118,3 +118,6 @@ class _Cell(str):
     __eq__, __ne__, __lt__ = _comparing(operator.eq), _comparing(operator.ne), _comparing(operator.lt)
     __le__, __gt__, __ge__ = _comparing(operator.le), _comparing(operator.gt), _comparing(operator.ge)
     __hash__ = str.__hash__
+
+    def __bool__(self) -> bool:
+        return self.strip().lower() not in ("", "false", "0")

@@ -48,6 +48,8 @@ def picture_in(value: Any, root: str) -> Picture | None:
                 return picture
         if not any(value.values()):
             return None
+    if isinstance(value, RowError):  # an image from Python that could not be encoded
+        raise value
     if isinstance(value, bytes):
         return Picture(data=value)
     if value is None or value != value:  # pandas writes NaN for an empty cell

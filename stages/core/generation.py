@@ -46,6 +46,11 @@ class GenerationOptions(Options):
         assert self.second_try
         return self.model_copy(update=self.second_try.model_dump(exclude_none=True) | {"seed": self.seed + 1})
 
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _null_is_none(cls, choices: Any) -> Any:
+        return () if choices is None else choices
+
     @field_validator("json_schema")
     @classmethod
     def _can_be_enforced(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 SKIPPED = "skipped"  # the kind of a `Failure` that is none: a filter dropped the row
+RETURNED_TEXT = "(a function, which returned text)"  # in place of a prompt, so that 1.10 is never read as a number
 FinishReason = Literal["stop", "length", "repetition"]
 
 
@@ -53,6 +54,7 @@ class Reply:
     option_logprobs: list[float] | None = None
     reasoning: str | None = None
     samples: list[str] | None = None  # under `generation.n` above 1: every reply, this one first
+    is_text: bool = False  # a function returned it as such, and not as JSON
     samples_cut: int = 0  # of the others
     at_stop_string: bool = False  # one of `generation.stop` ended it
     usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts

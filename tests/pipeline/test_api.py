@@ -1,6 +1,7 @@
 """`import panscan`."""
 
 import asyncio
+import io
 import logging
 import os
 import signal
@@ -8,6 +9,7 @@ import warnings
 from collections import Counter
 
 import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -161,7 +163,6 @@ def test_it_works_inside_an_event_loop_and_leaves_the_callers_settings_alone(che
 
 @pytest.mark.ray
 def test_a_ray_dataset_stays_lazy_and_goes_on_through_the_users_own_stages(server):
-    import numpy as np
     import ray.data
 
     server.routes[PATH] = lambda handler: says(str(handler.body["messages"][0]["content"][-1]))(handler)
@@ -174,3 +175,9 @@ def test_a_ray_dataset_stays_lazy_and_goes_on_through_the_users_own_stages(serve
     assert [row["response"] for row in rest] == [
         str({"type": "text", "text": f"number {60 // n}"}) for n in range(1, 20)
     ]
+
+
+def test_a_damaged_image_fails_its_row_alone_and_grey_pixels_are_an_image(session):
+    cut = Image.open(io.BytesIO(encoded(picture(0, (400, 300)), "JPEG")[:-2000]))
+    answers = session.apply([{"image": cut}, {"image": np.zeros((9, 9), "uint8")}], prompt="what")
+    assert [row["error"] and row["error"][:12] for row in answers] == ["broken_image", None]

@@ -207,3 +207,21 @@ def test_an_override_reaches_a_step_by_name_and_check_shows_each_one(tmp_path, r
     assert json.loads(invoke("check", config, "--json").stdout)["steps"]["caption"]["estimate"]["skipped"] == 1
     other = load_config([str(config), "output.path=o", "steps.verdict.model=larger"])
     assert [len(together) for together in passes_of(steps_of(other))] == [1, 1, 3]
+
+
+def test_a_functions_text_stays_text_and_an_export_follows_a_changed_step(tmp_path):
+    (tmp_path / "mine.py").write_text("def version(row):\n    return '1.10'")
+    chat = [{"role": "user", "content": "hi", "images": ["gone.png"]}]
+    path, out = write_jsonl(tmp_path / "rows.jsonl", [{"id": key, "messages": chat} for key in "ab"]), tmp_path / "out"
+    steps = [
+        {"name": "own", "images": False},
+        {"name": "v", "function": f"{tmp_path}/mine.py:version", "images": False},
+    ]
+    export = ["export", out, tmp_path / "txt", "--format", "txt", "--template", "{{ own }} {{ v }} {{ last }}"]
+    for text, limit in (("old", 2), ("new", 1)):
+        run_scripted(
+            tmp_path, path, steps=[*steps, step("last", text + " {{ v }}", images=False)], input={"limit": limit}
+        )
+        said = invoke(*export).stderr
+    assert [(tmp_path / f"txt/{key}.txt").read_text() for key in "ab"] == ["hi 1.10 new 1.10\n", "hi 1.10 old 1.10\n"]
+    assert "1 result(s) are from before a step was changed" in said

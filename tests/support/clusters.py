@@ -63,7 +63,8 @@ class Cluster:
         head = ["--head", f"--port={port}", f"--temp-dir={self._home}", f"--include-dashboard={dashboard}", "--block"]
         head += [f"--dashboard-port={web}", f"--ray-client-server-port={free_port()}", f"--num-cpus={cpus}"]
         head += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
-        head += ["--include-log-monitor=false"]  # it polls every log file
+        self.metrics_port = free_port()
+        head += [f"--metrics-export-port={self.metrics_port}", "--include-log-monitor=false"]  # it polls every log file
         try:
             self._start([BIN / "ray", "start", "--node-ip-address=127.0.0.1", f"--object-store-memory={STORE}", *head])
         except BaseException:

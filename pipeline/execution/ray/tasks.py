@@ -1,8 +1,9 @@
 """A `map` whose calls are Ray tasks, for planning, compacting and auditing a large job."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,11 @@ class _Tasks:
     def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         import ray
 
-        with self._using_ray:
+        # Ray prints its news of retried tasks, and standard output is for results.
+        with (
+            self._using_ray,
+            redirect_stdout(sys.stderr) if threading.current_thread() is self._owner else nullcontext(),
+        ):
             try:
                 return iter(self._results(function, items) if items else [])
             except ray.exceptions.RayError as error:

@@ -63,6 +63,14 @@ def test_another_runs_output_is_judged_without_generating_it_again(tmp_path):
     sections = {"steps": [step("judge", "{{ response }}")], "evaluation": {"metrics": "judge"}}
     result, asked = run_scripted(tmp_path, tmp_path / "first", **sections)
     assert (asked, result.scores, result.failed) == (["no", "yes"], {"judge": 1 / 3}, 1)
+    sections = {
+        "steps": [step("judge", "1")],
+        "evaluation": {"metrics": ["judge", "exact_match"], "reference": "question"},
+    }
+    for part in range(2):
+        run_scripted(tmp_path, tmp_path / "rows.jsonl", input={"shard": f"{part}/2"}, output=tmp_path / f"parts/{part}")
+    result, _ = run_scripted(tmp_path, tmp_path / "parts", output=tmp_path / "both", **sections)
+    assert result.scores == {"judge": 2 / 3, "exact_match": 2 / 3}
     assert stored(tmp_path / "out/judge")["no"]["image_info"][0]["width"] == 7
 
 

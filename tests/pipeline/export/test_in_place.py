@@ -45,6 +45,12 @@ def test_a_table_keeps_the_inputs_order_and_types_with_a_line_for_every_row(tmp_
     assert pq.read_table(tmp_path / "back.parquet")["id"].to_pylist() == ["100", "30", "4"]
 
 
+def test_a_failed_rows_line_names_its_image(tmp_path):
+    run_scripted(tmp_path, write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "image": "gone.png"}]))
+    invoke("export", tmp_path / "out", tmp_path / "back.jsonl")
+    assert json.loads((tmp_path / "back.jsonl").read_text())["images"] == [f"{tmp_path}/gone.png"]
+
+
 def test_a_chat_runs_export_is_an_input_again(tmp_path):
     picture(0).save(tmp_path / "a.png")
     chats = {

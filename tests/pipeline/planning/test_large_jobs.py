@@ -184,6 +184,10 @@ def test_an_array_jobs_parts_are_disjoint_and_the_commands_read_them_as_one(tmp_
     assert "Wrote 20 row(s)" in invoke("export", *sorted(tmp_path.glob("out/*")), tmp_path / "all.csv").stderr
     scoring = ["evaluation.reference=question", "evaluation.metrics=exact_match"]
     assert "over 20 row(s)" in invoke("score", tmp_path / "out", *scoring).stdout
+    assert "were not saved" in invoke("score", f"{tmp_path}/out/*", *scoring).stdout
+    gate = "evaluation.thresholds.exact_match=0.5"
+    assert invoke("score", tmp_path / "out/0", tmp_path / "out/1", *scoring, gate).returncode == 1
+    assert run_echo(tmp_path, folder, input={"shard": "0/9999"}, output=tmp_path / "none").ok
     assert "exact_match: A 1.000" in invoke("compare", tmp_path / "out", tmp_path / "out").stdout
     assert "q3-4" in invoke("show", tmp_path / "out", "3-4").stdout
     assert invoke("report", tmp_path / "out").stdout == f"{tmp_path}/out/report.html\n"

@@ -1,0 +1,29 @@
+"""What Prometheus would scrape from a real cluster."""
+
+from urllib.request import urlopen
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.clusters import Cluster, wait_for
+from tests.support.faults import Drill
+
+
+@pytest.mark.slow
+def test_a_running_jobs_counts_are_at_the_clusters_metrics_port(tmp_path):
+    def scraped():
+        with urlopen(f"http://127.0.0.1:{cluster.metrics_port}/metrics") as answer:
+            families = text_string_to_metric_families(answer.read().decode())
+        ours = (one for family in families for one in family.samples if one.name.startswith("ray_panscan_"))
+        labels = ("outcome", "cause", "kind", "stage", "state")
+        return {(one.name[12:], *filter(None, map(one.labels.get, labels))): one.value for one in ours}
+
+    with Cluster(environment={"RAY_enable_metrics_collection": "1"}) as cluster:
+        drill = Drill(tmp_path, 2000, cluster.environment | {"RAY_ADDRESS": cluster.address})
+        with drill.crawling(), drill.start() as run:
+            run.until(lambda: "rows/s" in run.stderr)
+            found = wait_for(
+                lambda: ("errors_total", "decode: not_an_image") in (now := scraped()) and now, explain=scraped
+            )
+    assert found["rows_total", "done"] == found["tokens_total", "completion"] > 0
+    assert found["queued_rows", "generate"] > 0 < found["queued_rows", "waiting"]
