@@ -31,8 +31,8 @@ start_ray() {
     steps+=($!)
 }
 await_nodes() {
-    for _ in $(seq 100); do
-        [ "$(timeout 30 ray status 2>/dev/null | grep -c '^ 1 node_')" -ge "$1" ] && return
+    for _ in $(seq 30); do
+        timeout 60 python -c "import ray; ray.init(); exit(len(ray.nodes()) < $1)" 2>/dev/null && return
         sleep 3
     done
     echo "Ray did not start on $1 node(s)." >&2

@@ -59,7 +59,7 @@ def test_the_ray_resources_fit_kuberays_schemas(name):
 STAND_INS = {
     "scontrol": 'if [ $1 = show ]; then echo a; echo b; else echo "scontrol $*" >>calls; fi',
     "srun": 'echo "srun $*" >>calls; exec sleep 60',
-    "ray": "grep srun calls | sed 's/.*/ 1 node_x/'",
+    "python": '[ "$(grep -c srun calls)" -ge "${2: -2:1}" ]',  # counts the nodes
     "panscan": """trap 'sleep 0.5; echo committed >>calls; exit 143' TERM; echo "panscan $* at $RAY_ADDRESS" >>calls
         while [ ! -e done ]; do sleep 0.1; done""",
     "sleep": 'exec /bin/sleep "$([ $1 = 3 ] && echo 0.1 || echo $1)"',

@@ -1,6 +1,6 @@
 """What Prometheus would scrape from a real cluster."""
 
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,7 +12,8 @@ from tests.support.faults import Drill
 @pytest.mark.slow
 def test_a_running_jobs_counts_are_at_the_clusters_metrics_port(tmp_path):
     def scraped():
-        with urlopen(f"http://127.0.0.1:{cluster.metrics_port}/metrics") as answer:
+        token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
+        with urlopen(Request(f"http://127.0.0.1:{cluster.metrics_port}/metrics", headers=token)) as answer:
             families = text_string_to_metric_families(answer.read().decode())
         ours = (one for family in families for one in family.samples if one.name.startswith("ray_panscan_"))
         labels = ("outcome", "cause", "kind", "stage", "state")
@@ -22,8 +23,7 @@ def test_a_running_jobs_counts_are_at_the_clusters_metrics_port(tmp_path):
         drill = Drill(tmp_path, 2000, cluster.environment | {"RAY_ADDRESS": cluster.address})
         with drill.crawling(), drill.start() as run:
             run.until(lambda: "rows/s" in run.stderr)
-            found = wait_for(
-                lambda: ("errors_total", "decode: not_an_image") in (now := scraped()) and now, explain=scraped
-            )
-    assert found["rows_total", "done"] == found["tokens_total", "completion"] > 0
+            wanted = {("errors_total", "decode: not_an_image"), ("rows_total", "done"), ("tokens_total", "completion")}
+            found = wait_for(lambda: (now := scraped()).keys() >= wanted and now, 40, explain=scraped)
+    assert 0 < found["errors_total", "decode: not_an_image"] <= found["rows_total", "done"] < 2000
     assert found["queued_rows", "generate"] > 0 < found["queued_rows", "waiting"]
