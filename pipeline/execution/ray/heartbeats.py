@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from pipeline.errors import RunFailedError
 from pipeline.monitoring.watchdog import Watchdog, progress_of
 from stages.core.meter import Meter, Status
 
@@ -37,16 +39,19 @@ def start_beating(stage: str, meter: Meter, board: Any, has_timeouts: bool) -> N
 
     def beat() -> None:
         for number in count(1):
-            time.sleep(BEAT_SECONDS)
             status = replace(meter.status)
             must_progress = status.row or (status.rows and not status.phase and not has_timeouts)
             board.report.remote(process, Beat(status, progress_of(status) if must_progress else -number))
+            time.sleep(BEAT_SECONDS)
 
     threading.Thread(target=beat, name="status", daemon=True).start()
 
 
 class Supervisor:
-    def __init__(self, minutes: float) -> None:
+    def __init__(self, minutes: float, pools: dict[str, int]) -> None:
+        """`pools` has the least size of each stage whose actors wait for no GPU."""
+        self._pools = pools
+        self._standstill = Watchdog(2 * minutes)
         self.beats: dict[Process, Beat] = {}
         self._watchdog = Watchdog(minutes)
         self._ending: dict[Any, str] = {}  # the tasks that end actors, each with its notice
@@ -67,12 +72,23 @@ class Supervisor:
             self._ending[task] = f"{self._watchdog.describe(what, status)}. A new one does its rows again."
             self._gone.add(process)
             self.beats[process] = Beat(Status(prompt_tokens=status.prompt_tokens, new_tokens=status.new_tokens), 0)
+        self._check_for_a_standstill()
         notices = []
         for task in ray.wait(list(self._ending), timeout=0)[0]:
             notice = self._ending.pop(task)
             with suppress(ray.exceptions.RayError):  # its node has left
                 notices += [notice] if ray.get(task) else []
         return notices
+
+    def _check_for_a_standstill(self) -> None:
+        """An actor that hangs before its first report cannot be found, and so cannot be replaced."""
+        alive = {process: beat.status for process, beat in self.beats.items() if process not in self._gone}
+        sizes = Counter(process.stage for process in alive)
+        short = [stage for stage, size in self._pools.items() if sizes[stage] < size]
+        is_stuck = short and not any(status.rows or status.phase for status in alive.values())
+        if self._standstill.stalled({"": sum(map(progress_of, alive.values())) if is_stuck else time.monotonic()}):
+            limit = f"{self._standstill.minutes:g} minute(s), twice resources.hang_minutes"
+            raise RunFailedError(f"a {short[0]} actor has not started, and no row has moved for {limit}")
 
 
 def end(process: Process) -> bool:

@@ -54,7 +54,9 @@ class Sink:
         self._counting: list[Any] = []
         self._writing: list[Any] = []
         self._uncounted: list[Any] = []
-        self._supervisor = Supervisor(execution.options.resources.hang_minutes)
+        pools = {"fetch": plan.fetch.actors, "preprocess": plan.cpu.actors}
+        pools |= {} if plan.gpus_per_engine else {"generate": plan.engine.actors}
+        self._supervisor = Supervisor(execution.options.resources.hang_minutes, pools)
         self._asked, self._ask_again = self.status_board.beats.remote(), 0.0
 
     def add(self, block: Any, size: int) -> None:

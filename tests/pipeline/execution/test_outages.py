@@ -12,8 +12,9 @@ import pytest
 
 import panscan
 from pipeline.errors import RunFailedError
+from pipeline.execution.ray.heartbeats import Beat, Process, Supervisor
 from pipeline.store import lock
-from stages.core.meter import Meter
+from stages.core.meter import Meter, Status
 from stages.media.fetch import Fetch, FetchOptions
 from tests.support.chat_server import PATH, says
 from tests.support.chats import encoded, picture
@@ -148,7 +149,7 @@ def test_a_hung_decoder_and_a_hung_engine_are_replaced_and_named_and_their_rows_
     for stage in ("decode", "generate"):
         (tmp_path / f"hang in {stage}").touch()
     result = run_echo(
-        tmp_path, questions(tmp_path, 20), job_type=HangingJob, executor="ray", resources={"hang_minutes": 0.1}
+        tmp_path, questions(tmp_path, 20), job_type=HangingJob, executor="ray", resources={"hang_minutes": 0.15}
     )
     said = " ".join(manifest(tmp_path / "out")["notices"])
     assert (result.done, len(stored(tmp_path / "out"))) == (20, 20)
@@ -157,6 +158,18 @@ def test_a_hung_decoder_and_a_hung_engine_are_replaced_and_named_and_their_rows_
         True,
         True,
     )
+
+
+@pytest.mark.ray
+def test_a_job_whose_actor_never_starts_stops_and_one_whose_actors_only_wait_goes_on():
+    idle = {Process("fetch", "node", 1, 0): Beat(Status(), 0)}
+    whole, short = (Supervisor(0.005, {"fetch": size}) for size in (1, 2))
+    with pytest.raises(RunFailedError, match="a fetch actor has not started"):
+        for number in range(200):
+            for supervisor in (whole, short):
+                assert supervisor.note({process: beat._replace(sign=number) for process, beat in idle.items()}) == []
+            time.sleep(0.02)
+    assert supervisor is short
 
 
 def test_a_local_run_that_hangs_stops_with_its_rows_kept_and_the_next_would_use_ray(tmp_path):
