@@ -22,6 +22,8 @@ def as_cell(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: as_cell(item) for name, item in value.items()}
     is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
+    if is_pixels and value.ndim == 3 and len(value) == 1 and value.shape[2] > 4:
+        value = value[0]  # as Ray holds a grey image beside coloured ones
     if isinstance(value, Image.Image) or (is_pixels and value.shape[2:] in ((), (1,), (3,), (4,))):
         return _encoded(value)
     if isinstance(value, np.ndarray | np.generic):

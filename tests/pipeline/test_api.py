@@ -179,5 +179,7 @@ def test_a_ray_dataset_stays_lazy_and_goes_on_through_the_users_own_stages(serve
 
 def test_a_damaged_image_fails_its_row_alone_and_grey_pixels_are_an_image(session):
     cut = Image.open(io.BytesIO(encoded(picture(0, (400, 300)), "JPEG")[:-2000]))
-    answers = session.apply([{"image": cut}, {"image": np.zeros((9, 9), "uint8")}], prompt="what")
-    assert [row["error"] and row["error"][:12] for row in answers] == ["broken_image", None]
+    answers = session.apply(
+        [{"image": cut}, *({"image": np.zeros(shape, "uint8")} for shape in ((9, 9), (1, 9, 9)))], prompt="what"
+    )
+    assert [row["error"] and row["error"][:12] for row in answers] == ["broken_image", None, None]
