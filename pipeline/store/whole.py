@@ -122,7 +122,7 @@ def shown_reply(row: dict[str, Any]) -> str:
 def _shown_outcome(outcome: dict[str, Any]) -> str:
     if "response" not in outcome:
         return f"[failed: {outcome['error']}]" if outcome else "[skipped]"
-    return shown_reply(outcome) + ("" if outcome["finish_reason"] == "stop" else f"  [cut: {outcome['finish_reason']}]")
+    return ("" if (reason := outcome["finish_reason"]) == "stop" else f"[cut: {reason}] ") + shown_reply(outcome)
 
 
 def replies_in(row: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
