@@ -17,6 +17,7 @@ from pipeline.monitoring.watchdog import Watchdog, progress_of
 from stages.core.meter import Meter, Status
 
 BEAT_SECONDS = 0.5
+_MINUTES_TO_START = 3  # that an actor always gets, however busy its node is
 
 
 class Process(NamedTuple):
@@ -51,7 +52,7 @@ class Supervisor:
     def __init__(self, minutes: float, pools: dict[str, int]) -> None:
         """`pools` has the least size of each stage whose actors wait for no GPU."""
         self._pools = pools
-        self._standstill = Watchdog(2 * minutes)
+        self._standstill = Watchdog(minutes and max(2 * minutes, _MINUTES_TO_START))
         self.beats: dict[Process, Beat] = {}
         self._watchdog = Watchdog(minutes)
         self._ending: dict[Any, str] = {}  # the tasks that end actors, each with its notice
@@ -87,7 +88,7 @@ class Supervisor:
         short = [stage for stage, size in self._pools.items() if sizes[stage] < size]
         is_stuck = short and not any(status.rows or status.phase for status in alive.values())
         if self._standstill.stalled({"": sum(map(progress_of, alive.values())) if is_stuck else time.monotonic()}):
-            limit = f"{self._standstill.minutes:g} minute(s), twice resources.hang_minutes"
+            limit = f"{self._standstill.minutes:g} minute(s) (resources.hang_minutes)"
             raise RunFailedError(f"a {short[0]} actor has not started, and no row has moved for {limit}")
 
 

@@ -161,7 +161,8 @@ def test_a_hung_decoder_and_a_hung_engine_are_replaced_and_named_and_their_rows_
 
 
 @pytest.mark.ray
-def test_a_job_whose_actor_never_starts_stops_and_one_whose_actors_only_wait_goes_on():
+def test_a_job_whose_actor_never_starts_stops_and_one_whose_actors_only_wait_goes_on(monkeypatch):
+    monkeypatch.setattr("pipeline.execution.ray.heartbeats._MINUTES_TO_START", 0)
     idle = {Process("fetch", "node", 1, 0): Beat(Status(), 0)}
     whole, short = (Supervisor(0.005, {"fetch": size}) for size in (1, 2))
     with pytest.raises(RunFailedError, match="a fetch actor has not started"):
