@@ -12,6 +12,7 @@ from pipeline.planning.input_checks import check_columns
 from pipeline.planning.input_index import Findings, Surveyed
 from pipeline.sources.reading import Arrange
 from pipeline.sources.row import File, Row, Shard
+from pipeline.store.schema import storable
 from pipeline.store.shelf import Shelved
 from stages.io.address import redact
 
@@ -68,9 +69,8 @@ class Chains:
         schema = pa.schema(
             dict.fromkeys(names, pa.string()) | ({"responses": pa.list_(pa.string())} if several else {})
         )
-        storable = [{name: _storable(value) for name, value in answer.items()} for answer in answers]
-        return pa.Table.from_pylist(storable, schema)
-
-
-def _storable(value: Any) -> Any:
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        rows = [
+            {name: storable(value) if isinstance(value, str) else value for name, value in answer.items()}
+            for answer in answers
+        ]
+        return pa.Table.from_pylist(rows, schema)

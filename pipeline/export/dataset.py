@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
@@ -13,6 +12,7 @@ import yaml
 from pipeline.export.chats import without_examples
 from pipeline.export.destination import Destination
 from pipeline.export.embedding import COLUMNS, Embedding
+from pipeline.export.markdown import fenced
 from pipeline.export.table import Table, fitted
 from pipeline.store import schema
 from pipeline.store.manifest import Manifest, outdated_note
@@ -68,12 +68,11 @@ def _card(manifest: Manifest, rows: int) -> str:
         made_with["steps"] = [step | {"model": _public(step["model"])} for step in config["steps"]]
     made_with |= {"redone_with": manifest.redone_with}
     settings = redact(yaml.safe_dump(_set_only(made_with), sort_keys=False, allow_unicode=True, width=120))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings))])
     outdated = f"\n{outdated_note(count)}\n" if (count := manifest.counts.get("outdated")) else ""
     return (
         f"---\n{yaml.safe_dump(_HEADER | {'tags': ['synthetic']})}---\n\n# Model-labelled images\n\n"
         f"{rows:,} row(s), made by panscan on {manifest.timings['started'][:10]}. "
-        f"The replies are a model's, under these settings:\n\n{fence}yaml\n{settings}{fence}\n{outdated}"
+        f"The replies are a model's, under these settings:\n\n{fenced('yaml', settings)}\n{outdated}"
     )
 
 

@@ -77,9 +77,14 @@ def _text_layer(row: dict[str, Any], subject: str, manifest: Manifest) -> str:
         text = pdf_page_text(stream, record.images[0].page).strip()
     if not text:
         return ""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     heading = _mark(f"{subject}: the PDF's own text layer follows, which the model did not write")
-    return f"\n\n{heading}\n\n{fence}text\n{text}\n{fence}"
+    return f"\n\n{heading}\n\n" + fenced("text", text + "\n")
+
+
+def fenced(language: str, lines: str) -> str:
+    """A code block that nothing in `lines` can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", lines))])
+    return f"{fence}{language}\n{lines}{fence}"
 
 
 def _markdown(response: str, finish_reason: str) -> str:

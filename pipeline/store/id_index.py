@@ -35,17 +35,16 @@ def repeats(sorted_keys: Keys) -> Keys:
 
 
 class Index:
-    """Keys with a value of 8 bytes and a count each: 25 bytes in all, and no second copy while it is built."""
+    """Keys to look up in bulk: 16 bytes each, and no second copy while it is built."""
 
     def __init__(self, entries: Iterable[bytes] = ()) -> None:
-        """Each item is any number of entries, end to end: a key, then its value."""
+        """Each item is any number of entries, end to end, as `entries` gives them."""
         buffer = bytearray()
         for chunk in entries:
             buffer += chunk
-        self._entries = np.frombuffer(buffer, "S24")
+        self._entries = np.frombuffer(buffer, "S16")
         self._entries.sort()
-        self._words = self._entries.view(np.uint64).reshape(-1, 3)
-        self.counts = np.zeros(len(self), np.uint8)  # how often each was seen: 0, 1, or 2 for more
+        self._words = self._entries.view(np.uint64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -54,27 +53,11 @@ class Index:
         """Which of the keys are here, and the positions of those."""
         if not len(self):
             return np.zeros(len(keys), bool), np.zeros(0, np.intp)
-        positions = self._entries.searchsorted(keys.astype("S24")) % len(self)
-        found = (self._words[positions, :2] == keys.view(np.uint64).reshape(-1, 2)).all(axis=1)
+        positions = self._entries.searchsorted(keys) % len(self)
+        found = (self._words[positions] == keys.view(np.uint64).reshape(-1, 2)).all(axis=1)
         return found, positions[found]
 
-    def matches(self, keys: Keys, values: bytes) -> Mask:
-        """Which of the keys are here with these values."""
-        found, positions = self.find(keys)
-        found[found] = self._words[positions, 2] == np.frombuffer(values, np.uint64)[found]
-        return found
 
-    def mark_seen(self, keys: Keys) -> Mask:
-        found, positions = self.find(keys)
-        positions, times = np.unique(positions, return_counts=True)
-        self.counts[positions] = np.minimum(self.counts[positions] + times, 2)
-        return found
-
-    def seen_twice(self) -> Keys:
-        return self._entries[self.counts > 1].astype("S16")
-
-
-def entries(keys: Keys, values: bytes | None = None) -> bytes:
+def entries(keys: Keys) -> bytes:
     """For an `Index`."""
-    last = np.frombuffer(values, np.uint64) if values else np.zeros(len(keys), np.uint64)
-    return np.column_stack([keys.view(np.uint64).reshape(-1, 2), last]).tobytes()
+    return keys.tobytes()

@@ -80,7 +80,7 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             for picture in record.images
         ],
         "prompt": RETURNED_TEXT if reply.is_text else record.prompt,
-        "response": _storable(reply.text),
+        "response": storable(reply.text),
         "finish_reason": reply.finish_reason,
         "prompt_tokens": reply.token_counts[0],
         "completion_tokens": reply.token_counts[1],
@@ -91,8 +91,8 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
         "option_logprobs": reply.option_logprobs,
         "input": record.input,
         "fingerprint": stored_form(record),
-        "reasoning": reply.reasoning and _storable(reply.reasoning),
-        "responses": reply.samples and list(map(_storable, reply.samples)),
+        "reasoning": reply.reasoning and storable(reply.reasoning),
+        "responses": reply.samples and list(map(storable, reply.samples)),
         "video_info": [
             {"path": address_of(clip)} | {name: getattr(clip, name) for name in _OF_A_CLIP} for clip in record.videos
         ],
@@ -113,17 +113,17 @@ def error_row(record: Record) -> dict[str, Any]:
         "id": record.id,
         "stage": failure.stage,
         "error": failure.kind,
-        "message": _storable(redact(failure.message)),
+        "message": storable(redact(failure.message)),
         "retryable": failure.retryable,
-        "input": _storable(record.input),
+        "input": storable(record.input),
         "fingerprint": stored_form(record),
     }
 
 
 def address_of(picture: Picture) -> str | None:
-    return with_page(_storable(redact_address(picture.address)), picture.page) if picture.address else None
+    return with_page(storable(redact_address(picture.address)), picture.page) if picture.address else None
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     """Parquet holds UTF-8 alone, and a file's name may be any bytes."""
     return text.encode(errors="backslashreplace").decode()
