@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from pipeline.store.output import Output
 from stages.core.errors import UsageError, first_line
-from stages.io.address import locate, redact, redact_address, resolve, scheme_of
+from stages.io.address import info_of, locate, redact, redact_address, resolve, scheme_of, store_errors
 from stages.io.atomic import atomic_write
 
 T = TypeVar("T")
@@ -69,9 +69,9 @@ class Destination:
 
     def check_free(self, name: str = "") -> None:
         """For the one file, or for one of this folder's."""
-        if self._store.isdir(path := f"{self._root}/{name}".rstrip("/")):
+        if (kind := self._kind(path := f"{self._root}/{name}".rstrip("/"))) == "directory":
             raise UsageError(f"{self} is a folder, and this format writes one file")
-        if not self._overwrite and name not in self._written and self._store.lexists(path):
+        if kind and not self._overwrite and name not in self._written:
             raise UsageError(f"{path} exists; pass --overwrite to replace it")
 
     @contextmanager
@@ -88,7 +88,7 @@ class Destination:
             with self.file(next(names)) as stream:
                 write(stream, itertools.chain([first], items))
             count += 1
-        while self._overwrite and self._store.exists(path := f"{self._root}/{next(names)}"):
+        while self._overwrite and self._kind(path := f"{self._root}/{next(names)}"):
             self._store.rm_file(path)
         return count
 
@@ -136,12 +136,22 @@ class Destination:
             self.notes.append(f"Replaced {files}." if self._overwrite else f"Kept {files}; --overwrite replaces them.")
         return written
 
+    def _kind(self, path: str) -> str | None:
+        try:
+            return "link" if self._is_dead_link(path) else (info_of(self._store, path) or {}).get("type")
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror or redact(first_line(error))}") from None
+
+    def _is_dead_link(self, path: str) -> bool:
+        return self._local and os.path.islink(path) and not os.path.exists(path)
+
     def _content(self, name: str) -> bytes | None:
         path = f"{self._root}/{name}"
         try:
-            return self._store.cat_file(path)
+            with store_errors():
+                return self._store.cat_file(path)
         except FileNotFoundError:
-            return b"" if self._local and os.path.islink(path) else None
+            return b"" if self._is_dead_link(path) else None
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror or redact(first_line(error))}") from None
 

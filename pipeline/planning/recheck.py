@@ -129,7 +129,8 @@ class Recheck:
                 same_name = same_columns or _name(now) == _name(before)
                 if scheme_of(now) != "file" and _name(without_query(now)) != _name(without_query(before)):
                     return False  # not worth a download on the driver
-                to_read.append((picture, same_name, Record(record.id, images=[Picture(picture.address)])))
+                whole = Picture(picture.address, confined_to=picture.confined_to)
+                to_read.append((picture, same_name, Record(record.id, images=[whole])))
         await apply_concurrently(fetch, [probe for _, _, probe in to_read])
         for picture, same_name, probe in to_read:
             if not same_name if probe.failure else probe.images[0].sha256 != picture.sha256:

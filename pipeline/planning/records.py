@@ -15,8 +15,8 @@ class RecordMaker:
     def __init__(self, reading: ReadOptions) -> None:
         self.reading = reading
         self.compose = Compose(reading.input, reading.prompt, reading.mode, reading.folder)
-        addresses = (picture.address for picture in self.compose.example_images)
-        self._shared = [address for address in addresses if address and scheme_of(address) == "file"]
+        self._examples = [picture.address for picture in self.compose.example_images]
+        self._shared = [address for address in self._examples if address and scheme_of(address) == "file"]
         self._salt = (reading.filter or "") + ("" if reading.mode.images else "\0no images")
 
     def fingerprint(self, row: Row) -> Fingerprint:
@@ -40,7 +40,10 @@ class RecordMaker:
                 stage = "filter"
                 filter_by_columns(record, reading.filter, {"id": row_id} | row.columns)
             stage = self.compose.name
-            self.compose(record, row.columns, self.root_of(row))
+            self.compose(record, row.columns, root := self.root_of(row))
+            if (own := row.file.confined_to) is not None:
+                for picture in (one for one in record.media if one.address not in self._examples):
+                    picture.confined_to = (*own, root) if reading.input.image_root else own
         except RowError as error:
             if stage != self.compose.name:
                 record.input = as_json(self.compose.other_columns(row.columns))

@@ -34,7 +34,7 @@ FIRST_WAVE_ROWS = 50_000
 _GROWTH = 8
 _MANY_TOUCHED = 2048
 _SHARDS_AT_ONCE = 16  # under `input.limit`
-_INDEX_VERSION = [1, *(found.version for found in distributions(name="panscan"))][:2]
+_INDEX_VERSION = [2, *(found.version for found in distributions(name="panscan"))][:2]
 
 
 class Survey:

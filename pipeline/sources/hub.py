@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.sources.options import InputOptions
 from stages.core.errors import UsageError, first_line
-from stages.io.address import locate, redact, redact_address, resolve
+from stages.io.address import is_file, locate, redact, redact_address, resolve, scheme_of
 
 _ON_THE_HUB = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@([^/]+))?/?")
 _REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/]+")
@@ -16,6 +16,11 @@ _REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/]+")
 
 def may_be_on_the_hub(path: str) -> bool:
     return bool(_ON_THE_HUB.fullmatch(path)) and not os.path.exists(path)
+
+
+def repository_of(address: str) -> str:
+    """Of a file on the hub, without its revision."""
+    return match[0] if (match := re.match(r"hf://(datasets/|spaces/|buckets/)?[^/@]+/[^/@]+", address)) else address
 
 
 def absolute_paths(options: InputOptions) -> list[str]:
@@ -35,7 +40,7 @@ def files_of_split(path: str, options: InputOptions) -> tuple[str, list[str]]:
         name, revision = match.groups()
     else:
         store, inner = locate(root)
-        if store.isfile(f"{inner}/dataset_dict.json"):
+        if is_file(store, f"{inner}/dataset_dict.json"):
             folders = (one["name"].rpartition("/")[2] for one in store.ls(inner, detail=True) if one["type"] != "file")
             split = f"{root}/{_chosen(sorted(folders), path, options)}"
             return split, [split]
@@ -51,6 +56,8 @@ def files_of_split(path: str, options: InputOptions) -> tuple[str, list[str]]:
         cause = " ".join(redact(str(error)).split("\n")[:2])[:600] or first_line(error)
         raise UsageError(f"input.path: cannot open the dataset {redact_address(path)}: {hint} ({cause})") from None
     addresses = list(map(resolve, splits[_chosen(list(map(str, splits)), path, options)]))
+    if name != root and (outside := next((one for one in addresses if scheme_of(one) != "hf"), None)):
+        raise UsageError(f"input.path: the card of {path} names {redact_address(outside)}, which is not on the hub")
     return (repository[0] if (repository := _REPOSITORY.match(addresses[0])) else root), addresses
 
 

@@ -8,15 +8,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.sources.formats import choose, format_of_named, has_rows
-from pipeline.sources.hub import files_of_split, may_be_on_the_hub
+from pipeline.sources.hub import files_of_split, may_be_on_the_hub, repository_of
 from pipeline.sources.options import InputOptions
 from pipeline.sources.row import File, Shard
 from pipeline.sources.table import FORMATS
 from pipeline.sources.table_folders import live_files, partition_of, parts_of_output
 from stages.core.errors import UsageError, first_line
-from stages.io.address import is_web, locate, redact, redact_address, resolve, scheme_of, without_query
+from stages.io.address import (
+    info_of,
+    is_folder,
+    is_web,
+    locate,
+    redact,
+    redact_address,
+    resolve,
+    scheme_of,
+    stamp_of,
+    without_query,
+)
+from stages.io.guard import host_of, served_from_private_host
 
-_STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created", "CRC")
 _CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|_success|_(common_)?metadata|~\$.*\.xls[xm]", re.IGNORECASE)
 _CLUTTER_FOLDERS = ("__MACOSX", "_temporary")
 
@@ -56,7 +67,9 @@ def list_input(options: InputOptions, is_output: Callable[[str], bool]) -> Listi
     for address, (kind, file) in chosen.items():
         name = (plain := without_query(address)).removeprefix(base)
         partition = file.partition or partition_of(plain, name)
-        by_format.setdefault(kind, []).append(replace(file, name=name, partition=partition))
+        by_format.setdefault(kind, []).append(
+            replace(file, name=name, partition=partition, confined_to=_confined_to(address))
+        )
     shards = []
     for kind, group in by_format.items():
         size = FORMATS[kind].files_per_shard
@@ -85,23 +98,23 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
     address = resolve(path)
     try:
         store, inner = locate(address)
-        if without_query(address).lower().endswith(".zip") and store.isfile(inner):
-            if is_web(address):
-                raise UsageError(f"input.path: download {redact_address(address)} first; a zip is not read over HTTP")
-            store, inner = locate(address := f"{address}/")
-        elif store.isfile(inner):
-            return (
-                without_query(address).rpartition("/")[0],
-                {address: "" if is_web(address) else stamp_of(store.info(inner))},
-                True,
-            )
+        is_zip, folder = without_query(address).lower().endswith(".zip"), without_query(address).rpartition("/")[0]
         if is_web(address):
-            raise UsageError(f"input.path: the server has no file at {redact_address(address)}")
+            if not store.isfile(inner):
+                raise UsageError(f"input.path: the server has no file at {redact_address(address)}")
+            if is_zip:
+                raise UsageError(f"input.path: download {redact_address(address)} first; a zip is not read over HTTP")
+            return folder, {address: ""}, True
+        store.invalidate_cache()  # the hub's client keeps its listings, whatever it is told
+        if (info := info_of(store, inner)) and info["type"] == "file":
+            if not is_zip:
+                return folder, {address: stamp_of(info)}, True
+            store, inner = locate(address := f"{address}/")
         root = inner
-        if store.isdir(inner):  # before globs, since a folder may be called "photos [1]"
+        if is_folder(store, inner):  # before globs, since a folder may be called "photos [1]"
             found = dict(_walk(store, inner))
         else:
-            while glob.has_magic(root) and not store.isdir(root):
+            while glob.has_magic(root) and not is_folder(store, root):
                 root = root.rpartition("/")[0]
             pattern = glob.escape(root) + inner[len(root) :]
             found = dict(_glob(store, pattern)) if root != inner else {}
@@ -118,8 +131,11 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
     return (prefix + root).rstrip("/") or "/", {prefix + name: stamp for name, stamp in found.items()}, False
 
 
-def stamp_of(info: dict[str, Any]) -> str:
-    return " ".join(str(info[key]) for key in _STAMP_FIELDS if key in info)
+def _confined_to(address: str) -> tuple[str, ...] | None:
+    """A table from the web or the hub is a stranger's, so its rows reach nothing private but where it came from."""
+    if is_web(address):
+        return (f"http://{host_of(address)}",) if served_from_private_host(address) else ()
+    return (repository_of(address),) if scheme_of(address) == "hf" else None
 
 
 def _glob(store: Any, pattern: str) -> Iterator[tuple[str, str]]:

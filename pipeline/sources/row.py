@@ -26,6 +26,7 @@ class File:
     deleted: bytes = b""  # a bit for each row, which is set if its table has deleted the row
     span: tuple[int, int] | None = None  # the part to read: rows of a parquet file, or bytes of a file of lines
     lines_before: int = 0  # the span
+    confined_to: tuple[str, ...] | None = None  # of a download: the private host or the repository that it came from
 
     @property
     def folder(self) -> str:

@@ -7,14 +7,13 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.sources.listing import stamp_of
 from pipeline.sources.options import InputOptions
 from pipeline.sources.readers.json_rows import holds_lines
 from pipeline.sources.row import CODECS, File, Shard
 from pipeline.sources.table import FORMATS
 from stages.core.errors import UsageError, first_line
 from stages.core.units import MIB
-from stages.io.address import is_web, locate, redact, redact_address
+from stages.io.address import is_web, locate, redact, redact_address, stamp_of
 
 SPAN_BYTES = 16 * MIB  # of lines
 SPAN_ROWS = 2**17  # of parquet

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from pipeline.sources.row import File
 from stages.core.errors import UsageError, first_line
-from stages.io.address import locate, redact, redact_address, resolve, scheme_of
+from stages.io.address import is_folder, locate, redact, redact_address, resolve, scheme_of
 
 _PARTITION = re.compile(r"([^\W\d][\w.%-]*)=(.*)", re.DOTALL)
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -39,13 +39,13 @@ def live_files(root: str, files: dict[str, File]) -> dict[str, File]:
     while _PARTITION.fullmatch(top.rpartition("/")[2]):
         top = top.rpartition("/")[0]
     store, path = locate(top)
-    if store.isdir(f"{path}/.hoodie") or any(re.search(r"/metadata/[^/]*\.metadata\.json$", one) for one in files):
+    if is_folder(store, f"{path}/.hoodie") or any(re.search(r"/metadata/[^/]*\.metadata\.json$", one) for one in files):
         raise UsageError(
             f"input.path: {redact_address(root)} is a Hudi or Iceberg table, whose files hold deleted rows too; "
             "export it to parquet"
         )
     deltas = {address.partition(_DELTA_LOG)[0] for address in files if _DELTA_LOG in address}
-    for table in deltas | ({top} if store.isdir(path + _DELTA_LOG) else set()):
+    for table in deltas | ({top} if is_folder(store, path + _DELTA_LOG) else set()):
         live = dict(_delta_files(table))
         if root == table and (lost := live.keys() - files.keys()) and deltas:
             raise UsageError(f"input.path: the Delta table lacks its file {redact_address(min(lost))}")

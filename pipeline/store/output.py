@@ -17,7 +17,7 @@ from pipeline.errors import RunFailedError
 from pipeline.store.row_groups import write_rows, write_tables
 from stages.core.errors import UsageError, first_line
 from stages.core.options import Options
-from stages.io.address import locate, redact, redact_address, resolve, scheme_of, store_errors
+from stages.io.address import info_of, locate, redact, redact_address, resolve, scheme_of, store_errors
 from stages.io.atomic import atomic_write
 
 Folder = Literal["data", "errors", "skipped", "replaced"]
@@ -90,15 +90,10 @@ class Output:
         return f"{address}/".startswith(tuple(f"{self.address}/{name}/" for name in names))
 
     def exists(self, name: str) -> bool:
-        return self.info(name) is not None  # fsspec's own `exists` returns False on any error
+        return self.info(name) is not None
 
     def info(self, name: str) -> dict[str, Any] | None:
-        self._store.invalidate_cache()
-        try:
-            with store_errors():
-                return self._store.info(f"{self._root}/{name}")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        return info_of(self._store, f"{self._root}/{name}")
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -111,7 +106,10 @@ class Output:
 
     def read_range(self, name: str, start: int, end: int) -> bytes:
         with store_errors():
-            return self._store.cat_file(f"{self._root}/{name}", start, end) if end > start else b""
+            content = self._store.cat_file(f"{self._root}/{name}", start=start, end=end) if end > start else b""
+        if len(content) != end - start:
+            raise RunFailedError(f"{self}/{name} is cut short; delete it, and run the job again")
+        return content
 
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as file:
@@ -145,7 +143,6 @@ class Output:
 
     def listing(self, folder: str) -> dict[str, dict[str, Any]]:
         """Each name, with what the store knows of its file."""
-        self._store.invalidate_cache()
         try:
             with store_errors():
                 found = self._store.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)

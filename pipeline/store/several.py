@@ -16,7 +16,7 @@ from pipeline.store.output import Folder, Output
 from pipeline.store.shelf import name_for
 from pipeline.store.snapshot import Snapshot
 from stages.core.errors import UsageError
-from stages.io.address import locate, resolve
+from stages.io.address import is_folder, locate, resolve
 
 _MUST_AGREE = ("prompt", "steps", "generation", "pan_and_scan", "video")
 
@@ -55,7 +55,7 @@ def open_outputs(*paths: str) -> Output:
             found[output.address] = output
             continue
         store, inner = locate(address := resolve(path).rstrip("/"))
-        pattern = f"{glob.escape(inner)}/*" if store.isdir(inner) else inner
+        pattern = f"{glob.escape(inner)}/*" if is_folder(store, inner) else inner
         prefix, matches = address[: address.rfind(inner)], sorted(store.glob(f"{pattern}/{MANIFEST}"))
         inside = [Output(prefix + name.rpartition("/")[0]) for name in matches]
         is_lone = len(inside) == 1 and pattern != inner and _shard_of(Manifest.require(inside[0]))[1] == 1
@@ -65,8 +65,8 @@ def open_outputs(*paths: str) -> Output:
     outputs = list(found.values())
     if len(outputs) == 1 and (Output(paths[0]).exists(MANIFEST)):
         return outputs[0]
-    is_folder = len(paths) == 1 and all(one.address.rpartition("/")[0] == Output(paths[0]).address for one in outputs)
-    return Several(outputs, paths[0] if is_folder else None)
+    is_parent = len(paths) == 1 and all(one.address.rpartition("/")[0] == Output(paths[0]).address for one in outputs)
+    return Several(outputs, paths[0] if is_parent else None)
 
 
 def missing_parts(output: Output) -> str | None:

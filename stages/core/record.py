@@ -27,6 +27,8 @@ class Picture:
     address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
     data: bytes | None = None  # encoded
     page: int | None = None  # from 1, in a PDF or TIFF
+    # If a downloaded table named it: the folders and hosts that it may lie in, besides the public web.
+    confined_to: tuple[str, ...] | None = None
     sha256: str = ""
     width: int = 0
     height: int = 0

@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +15,13 @@ from fsspec.implementations.zip import ZipFileSystem
 
 from stages.core.errors import first_line
 from stages.io.credentials import mask, mask_widely
+from stages.io.guard import table_session
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"'<>]+")
 _IN_ZIP = re.compile(r"(.*?\.zip)/(.*)", re.IGNORECASE | re.DOTALL)
-_REMOTE_ZIP_SECONDS = 600  # for which its table of contents is kept
+_STAMP_FIELDS = ("size", "ETag", "etag", "md5Hash", "blob_id", "mtime", "created", "CRC")
 _opening_zip = threading.Lock()
-LONG_HEADERS: dict[str, Any] = {"max_line_size": 2**18, "max_field_size": 2**18}  # as browsers allow; aiohttp has 8 kB
 _PUNCTUATION = ".,:!?)]}"  # of the sentence that a URL stands in
 
 
@@ -60,31 +59,52 @@ def resolve(reference: str, root: str | None = None) -> str:
 def locate(address: str) -> tuple[Any, str]:
     """The file system and the path in it. A zip counts as a folder, as in `photos.zip/cats/1.jpg`."""
     if (inside := _IN_ZIP.fullmatch(address)) and not is_web(address):
-        with _opening_zip:
-            archive = _zip_at(inside[1], _version_of(inside[1]))
-        if archive is not None:
-            return archive, inside[2]
+        info = info_of(*_locate(inside[1]))
+        if info and info["type"] == "file":
+            with _opening_zip:
+                return _zip_at(inside[1], stamp_of(info)), inside[2]
     return _locate(address)
 
 
 def _locate(address: str) -> tuple[Any, str]:
     """Unlike `fsspec.open`, it reads neither `*` nor `::` as syntax."""
     kind = fsspec.get_filesystem_class(scheme_of(address))
-    options = kind._get_kwargs_from_urls(address) | ({"client_kwargs": LONG_HEADERS} if is_web(address) else {})
-    return kind(**options), kind._strip_protocol(address)
+    if "#" in address and "#" not in kind._strip_protocol(address):  # adlfs would take it for another blob
+        raise ValueError("this store's client cannot reach a name that holds #")
+    # A client lasts as long as the process, and would go on giving a listing's names and sizes after they changed.
+    own = {"get_client": table_session} if is_web(address) else {"use_listings_cache": False}
+    return kind(**kind._get_kwargs_from_urls(address), **own), kind._strip_protocol(address)
 
 
-def _version_of(address: str) -> float:
-    if scheme_of(address) != "file":
-        return time.monotonic() // _REMOTE_ZIP_SECONDS
-    return os.stat(address).st_ctime_ns if os.path.exists(address) else 0
+def info_of(store: Any, path: str) -> dict[str, Any] | None:
+    """None if nothing is there. fsspec's `exists`, `isfile` and `isdir` say that on any error, too."""
+    try:
+        with store_errors():
+            try:
+                return store.info(path)
+            except PermissionError:  # S3's answer for a name that is no object, if only a prefix may be listed
+                found = store.ls(path, detail=True)
+                return next((one for one in found if one["name"] == path), {"type": "directory"}) if found else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_file(store: Any, path: str) -> bool:
+    return (info_of(store, path) or {}).get("type") == "file"
+
+
+def is_folder(store: Any, path: str) -> bool:
+    return (info_of(store, path) or {}).get("type") == "directory"
+
+
+def stamp_of(info: dict[str, Any]) -> str:
+    """Changes with a file's content. It starts with the size."""
+    return " ".join(str(info[key]) for key in _STAMP_FIELDS if key in info)
 
 
 @lru_cache(maxsize=16)
-def _zip_at(address: str, _version: float) -> Any:
+def _zip_at(address: str, _stamp: str) -> Any:
     store, path = _locate(address)
-    if not store.isfile(path):
-        return None
     try:
         archive = ZipFileSystem(store.open(path, "rb"))
     except zipfile.BadZipFile as error:

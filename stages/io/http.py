@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import ipaddress
-import socket
 import time
 from email.utils import parsedate_to_datetime
-from typing import Any
+from functools import partial
 from urllib.parse import quote, urljoin
 
 import aiohttp
@@ -18,15 +16,15 @@ from stages.core.errors import RowError, first_line
 from stages.core.meter import Status
 from stages.core.options import Options
 from stages.core.units import MIB
-from stages.io.address import LONG_HEADERS
+from stages.io.address import is_web
 from stages.io.connections import Connections
+from stages.io.guard import LONG_HEADERS, ROUTE, GuardedConnector, Route, host_of
 
 _AGENT = "panscan"
 _MAX_REDIRECTS = 10
 _HUNG_ADDRESSES = 4096
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
-# Cloud metadata services that lie outside the link-local ranges: AWS over IPv6, and Alibaba.
-_METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
+LIFTED_BY = "if you trust it, set fetch.allow_private=true"
 
 
 class WebOptions(Options):
@@ -39,6 +37,19 @@ class WebOptions(Options):
     user_agent: str = Field(f"Mozilla/5.0 (compatible; {_AGENT})", pattern=r"^[ -~]+$")
     respect_noai: bool = True
     public_only: bool = False
+    allow_private: bool = False
+
+    def route(self, confined_to: tuple[str, ...] | None) -> Route:
+        """For an image's download. See `Picture.confined_to`."""
+        if self.public_only:
+            return Route("fetch.public_only is set")
+        if self.allow_private:
+            return Route()
+        redirected = f"a public one redirected to it; {LIFTED_BY}"
+        if confined_to is None:
+            return Route(rule_once_public=redirected)
+        own_hosts = tuple(map(host_of, filter(is_web, confined_to)))
+        return Route(f"a downloaded table named it; {LIFTED_BY}", own_hosts, redirected)
 
 
 class StatusError(RowError):
@@ -64,19 +75,23 @@ class WebClient:
         self._connections = Connections(concurrency, options.per_host, status)
         self._hung: LRUCache[str, None] = LRUCache(_HUNG_ADDRESSES)
 
-    async def get(self, address: str, queued: bool = True) -> bytes:
+    async def get(self, address: str, confined_to: tuple[str, ...] | None = None, queued: bool = True) -> bytes:
         """One attempt. Its deadline covers the redirects and the body, and not the wait for a free connection."""
-        left = self._options.timeout
+        left, cookies = self._options.timeout, aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # for this one alone
+        ROUTE.set(self._options.route(confined_to))
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = _exact_url(address)
                 turn = self._connections.to(f"{url.host}:{url.port}", address in self._hung)
+                cookie = "; ".join(f"{name}={one.coded_value}" for name, one in cookies.filter_cookies(url).items())
+                request = partial(self._open().get, url, headers={"Cookie": cookie} if cookie else None)
                 async with turn if queued else contextlib.nullcontext(lambda: None) as answered:
                     start = time.monotonic()
-                    async with asyncio.timeout(left), self._open().get(url, allow_redirects=False) as response:
+                    async with asyncio.timeout(left), request(allow_redirects=False) as response:
                         answered()
                         if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
                             return await self._body(response)
+                        cookies.update_cookies(response.cookies, url)
                         address = urljoin(str(url), response.headers["Location"])
                     left -= time.monotonic() - start
         except TimeoutError:
@@ -97,7 +112,7 @@ class WebClient:
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, socket_factory=self._guarded_socket),
+                connector=GuardedConnector(),
                 headers={"User-Agent": self._options.user_agent, "Accept": "image/*,*/*;q=0.8"},
                 timeout=aiohttp.ClientTimeout(total=None),
                 cookie_jar=aiohttp.DummyCookieJar(),
@@ -105,12 +120,6 @@ class WebClient:
                 **LONG_HEADERS,
             )
         return self._session
-
-    def _guarded_socket(self, address_info: Any) -> socket.socket:
-        """Called with the very address to be connected to, so neither a name nor a redirect gets round it."""
-        family, kind, protocol, _, (host, *_) = address_info
-        check_address(host, self._options.public_only)
-        return _new_socket(family, kind, protocol)
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
@@ -126,21 +135,6 @@ class WebClient:
             if len(body) > limit:
                 raise too_many_bytes(limit)
         return bytes(body)
-
-
-def check_address(host: str, public_only: bool) -> None:
-    with contextlib.suppress(OSError):  # the system also takes an IPv4 address as one number, in hex or in octal
-        host = socket.inet_ntoa(socket.inet_aton(host))
-    address = ipaddress.ip_address(host.partition("%")[0])
-    address = getattr(address, "ipv4_mapped", None) or address
-    if address.is_link_local or address in _METADATA:
-        raise RowError("forbidden_address", f"{address} is a link-local or cloud metadata address")
-    if public_only and not address.is_global:
-        raise RowError("forbidden_address", f"{address} is not a public address (fetch.public_only)")
-
-
-def _new_socket(family: int, kind: int, protocol: int) -> socket.socket:
-    return socket.socket(family, kind, protocol)
 
 
 def _exact_url(address: str) -> URL:

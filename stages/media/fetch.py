@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
 from pydantic import Field
@@ -19,7 +20,7 @@ from stages.core.meter import Meter
 from stages.core.record import Picture, Record
 from stages.core.units import MIB
 from stages.io.address import is_web, locate, redact, redact_address, scheme_of
-from stages.io.http import WebClient, WebOptions, too_many_bytes
+from stages.io.http import LIFTED_BY, WebClient, WebOptions, too_many_bytes
 from stages.io.outage import Outage
 from stages.io.retry import with_retries
 
@@ -34,9 +35,18 @@ class FetchOptions(WebOptions):
     concurrency: int = Field(64, ge=1)
 
 
+class _Download(NamedTuple):
+    """All that one fetch depends on, and so its key in the cache."""
+
+    address: str
+    stays: bool  # the decoder seeks in a clip or a document where it lies, so its bytes need not travel with each row
+    is_video: bool
+    confined_to: tuple[str, ...] | None
+
+
 class _Store:
-    def __init__(self, name: str, read: Callable[[str], Awaitable[bytes]], minutes: float, meter: Meter) -> None:
-        self.canary = ""  # the last address that it has served
+    def __init__(self, name: str, read: Callable[[_Download], Awaitable[bytes]], minutes: float, meter: Meter) -> None:
+        self.canary = _Download("", False, False, None)  # the last that it has served
         self.outage = Outage(name, lambda: read(self.canary), minutes, meter)
 
 
@@ -52,10 +62,10 @@ class Fetch:
         self._web = WebClient(options, options.concurrency, meter.status)
         self._threads = ThreadPoolExecutor(options.concurrency)
         # A file that is larger than the cache has it to itself, so that a large PDF is fetched once for all its pages.
-        self._recent: SizedCache[tuple[str, bool], tuple[bytes | None, str]] = SizedCache(
+        self._recent: SizedCache[_Download, tuple[bytes | None, str]] = SizedCache(
             _CACHE_BYTES, lambda entry: min(len(entry[0] or b"") + 512, _CACHE_BYTES)
         )
-        self._in_flight: dict[tuple[str, bool], asyncio.Task[tuple[bytes | None, str]]] = {}
+        self._in_flight: dict[_Download, asyncio.Task[tuple[bytes | None, str]]] = {}
 
     async def __call__(self, record: Record) -> None:
         # Waiting for all makes the error the first image's, whichever failed soonest.
@@ -74,37 +84,39 @@ class Fetch:
                 raise too_many_bytes(self._options.max_bytes)
             picture.sha256 = hashlib.sha256(picture.data).hexdigest()
         elif address := picture.address:
-            # The decoder seeks in a clip or a document where it lies, so its bytes need not travel with each row.
-            key = address, (picture.is_video or picture.page is not None) and not is_web(address)
+            stays = (picture.is_video or picture.page is not None) and not is_web(address)
+            key = _Download(address, stays, picture.is_video, picture.confined_to)
             known = self._recent.get(key)
             if known or key in self._in_flight:
                 self._meter.count("fetches_saved")
             else:
-                self._in_flight[key] = asyncio.create_task(self._get(*key, limited=not picture.is_video))
+                self._in_flight[key] = asyncio.create_task(self._get(key))
             picture.data, picture.sha256 = known or await asyncio.shield(self._in_flight[key])
 
-    async def _get(self, address: str, stays: bool, limited: bool) -> tuple[bytes | None, str]:
+    async def _get(self, download: _Download) -> tuple[bytes | None, str]:
         result: tuple[bytes | None, str]
+        address = download.address
         try:
-            self._check_scheme(scheme_of(address))
-            if stays:
-                digest = partial(_digest_of, address, self._options.max_bytes if limited else None)
+            self._check(address, download.confined_to)
+            if download.stays:
+                digest = partial(_digest_of, address, None if download.is_video else self._options.max_bytes)
                 attempt = partial(asyncio.get_running_loop().run_in_executor, self._threads, digest)
-                result = None, await self._persistently(address, attempt)
+                result = None, await self._persistently(download, attempt)
             else:
-                data = await self._persistently(address, partial(self._read, address))
+                data = await self._persistently(download, partial(self._read, download))
                 result = data, hashlib.sha256(data).hexdigest()
         except RowError as error:
             raise _about(address, error) from None
         finally:
-            del self._in_flight[address, stays]
+            del self._in_flight[download]
         self._meter.count("fetches")
-        self._recent.put((address, stays), result)
+        self._recent.put(download, result)
         return result
 
-    async def _persistently(self, address: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _persistently(self, download: _Download, attempt: Callable[[], Awaitable[T]]) -> T:
         """With retries, and through an outage of a host that serves much of the input."""
-        options, host = self._options, "/".join(address.split("/", 3)[:3]) if "://" in address else ""
+        options, address = self._options, download.address
+        host = "/".join(address.split("/", 3)[:3]) if "://" in address else ""
         attempts = partial(with_retries, attempt, options.retries, options.backoff, options.max_retry_wait)
         if not host or not self._outage_minutes:
             return await attempts()
@@ -112,27 +124,38 @@ class Fetch:
             probe = partial(self._read, queued=False)  # or it would wait behind every row
             store = self._stores[host] = _Store(redact_address(host), probe, self._outage_minutes, self._meter)
         found = await store.outage.ride_out(attempts, partial(self._is_relied_on, store))
-        store.canary = address
+        store.canary = download
         self._worked.append(store)
         return found
 
     def _is_relied_on(self, store: _Store) -> bool:
         return self._worked.count(store) > _SHARE_OF_A_STORE * len(self._worked)
 
-    def _check_scheme(self, scheme: str) -> None:
-        if scheme not in self._options.schemes:
+    def _check(self, address: str, confined_to: tuple[str, ...] | None) -> None:
+        """The web client judges the addresses that it connects to."""
+        if (scheme := scheme_of(address)) not in self._options.schemes:
             raise RowError("forbidden_address", f"the scheme {scheme} is not in fetch.schemes")
         if self._options.public_only and scheme not in ("http", "https"):
             raise RowError("forbidden_address", "fetch.public_only allows public http and https addresses alone")
+        if confined_to is None or is_web(address) or self._options.allow_private:
+            return
+        if not any(_lies_in(folder, address) for folder in confined_to):
+            what = "a local file outside input.image_root" if scheme == "file" else "a file in another store"
+            raise RowError("forbidden_address", f"a downloaded table named {what}; {LIFTED_BY}")
 
-    async def _read(self, address: str, queued: bool = True) -> bytes:
-        if is_web(address):
-            return await self._web.get(address, queued)
+    async def _read(self, download: _Download, queued: bool = True) -> bytes:
+        if is_web(address := download.address):
+            return await self._web.get(address, download.confined_to, queued)
         reading = asyncio.get_running_loop().run_in_executor(self._threads, read_file, address, self._options.max_bytes)
         try:
             return await asyncio.wait_for(reading, self._options.timeout)
         except TimeoutError:
             raise RowError("timeout", f"not read within {self._options.timeout:g} s (fetch.timeout)", True) from None
+
+
+def _lies_in(folder: str, address: str) -> bool:
+    ends = ("/", "@") if scheme_of(folder) == "hf" else ("/",)  # a repository's name may have a revision after it
+    return address.startswith(tuple(folder.rstrip("/") + end for end in ends)) and "/../" not in unquote(address)
 
 
 def _about(address: str, error: RowError) -> RowError:

@@ -13,7 +13,8 @@ from stages.core.errors import RowError, UsageError, first_line
 from stages.core.meter import Meter
 from stages.engines.openai.refusals import refusal_in
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.io.address import LONG_HEADERS, redact, redact_address
+from stages.io.address import redact, redact_address
+from stages.io.guard import LONG_HEADERS
 from stages.io.http import retry_after
 from stages.io.outage import Outage
 from stages.io.retry import with_retries

@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 from stages.core.meter import Meter
-from stages.io import http
+from stages.io import guard, http
 from stages.media.fetch import Fetch, FetchOptions
 from tests.support.harness import composed, fetched
 from tests.support.inputs import read
@@ -200,7 +200,7 @@ def connections(monkeypatch, server):
 
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(http, "_new_socket", Stub)
+    monkeypatch.setattr(guard, "_new_socket", Stub)
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     return tried
 
