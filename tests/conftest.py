@@ -1,4 +1,5 @@
 import os
+import socket
 from contextlib import chdir
 from functools import cache, partial
 
@@ -6,8 +7,10 @@ import pytest
 from hypothesis import settings
 
 from pipeline.execution.ray import cluster
+from stages.io import guard
 from tests.support import servers
 
+PUBLIC = "93.184.215.14"  # never connected to: the stub leads it to the test's server
 pytest_plugins = ["tests.support.scheduling"]
 
 os.environ.pop("RAY_ADDRESS", None)  # the tests start their own
@@ -37,6 +40,33 @@ def checkpoint(tmp_path_factory):
 def server():
     with servers.serving() as started:
         yield started
+
+
+@pytest.fixture
+def connections(monkeypatch, server):
+    """Stubs the sockets and the resolver, so that even a broken guard reaches nothing but the test's server."""
+    tried = []
+
+    class Stub(socket.socket):
+        def connect(self, address):
+            tried.append(address[0])
+            if address[:2] not in (("127.0.0.1", server.server_port), (PUBLIC, 80)):
+                raise ConnectionRefusedError(111, "stubbed")
+            self.peer = address
+            super().connect(("127.0.0.1", server.server_port))
+
+        def getpeername(self):
+            return self.peer
+
+    def resolve(host, port, *_, **__):
+        found = {"metadata.test": "169.254.169.254", "intranet.test": "10.0.0.5", "public.test": PUBLIC}.get(host, host)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (found, port))]
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(guard, "_new_socket", Stub)
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    return tried
 
 
 @pytest.fixture(scope="session")

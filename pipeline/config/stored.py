@@ -8,16 +8,8 @@ from pipeline.config.model import Config
 from pipeline.sources.hub import absolute_paths
 from stages.io.address import redact_address, resolve
 
-_CHANGE_RESULTS = (
-    "model.",
-    "prompt.",
-    "pan_and_scan.",
-    "generation.",
-    "video.",
-    "decode.pdf_dpi",
-    "input.reference_turn",
-)
-_MAY_MOVE = ("model.base_url", "model.api_key_env")
+# A key that is not named here counts as one that shapes results, so a new one cannot be forgotten.
+_HARMLESS = ("output.", "evaluation.", "fetch.", "resources.", "decode.max_pixels", "model.base_url", "model.api_key")
 
 
 def resolved(config: Config) -> dict[str, Any]:
@@ -40,7 +32,9 @@ def shaping(settings: dict[str, Any]) -> dict[str, Any]:
     """The values of the keys that shape a result."""
     sections = {name: section for name, section in settings.items() if isinstance(section, dict)}
     values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-    return {key: value for key, value in values.items() if key.startswith(_CHANGE_RESULTS) and key not in _MAY_MOVE}
+    # The other keys of `input` show in the rows themselves, and so in their fingerprints.
+    harmless = [key for key in values if key.startswith((*_HARMLESS, "input.")) and key != "input.reference_turn"]
+    return {key: value for key, value in values.items() if key not in harmless}
 
 
 def changed_keys(config: Config, stored: dict[str, Any]) -> dict[str, str]:

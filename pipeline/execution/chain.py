@@ -13,7 +13,9 @@ from pipeline.planning.records import RecordMaker
 from pipeline.planning.replies import Outcome, outcome_of, with_replies
 from pipeline.planning.resources import ResourcePlan
 from pipeline.sources.row import Row
+from stages.chat.prompt import PromptOptions
 from stages.core.apply import apply, apply_concurrently
+from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Stage
 
@@ -34,11 +36,16 @@ class StepJob:
         return repr((settings.checkpoint, settings.model, settings.resources))
 
     @cached_property
+    def for_stages(self) -> Job:
+        """All that the CPU stages are built from, and so their key. A record brings its prompt and its generation."""
+        settings = self.job.engine_settings
+        prompt = PromptOptions(allow_control_tokens=settings.prompt.allow_control_tokens)
+        settings = replace(settings, prompt=prompt, generation=GenerationOptions(rank=settings.generation.rank))
+        return replace(self.job, reading=None, fetch_options=None, engine_settings=settings)  # type: ignore[arg-type]
+
+    @cached_property
     def stages_key(self) -> str:
-        """Likewise for the CPU stages, with their caches. A record brings its own generation settings."""
-        settings, job = self.job.engine_settings, self.job
-        shaping = settings.pan_and_scan, settings.video, settings.generation.rank, settings.prompt.allow_control_tokens
-        return repr((self.engine_key, shaping, job.decode_options, job.embed_images))
+        return repr(self.for_stages)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepJob, (self.name, self.job)  # compiled templates do not pickle
@@ -117,7 +124,7 @@ class Loaded:
     def stages(self, step: StepJob) -> list[Stage]:
         with self._turn:
             if step.stages_key not in self._stages:
-                self._stages[step.stages_key] = step.job.cpu_stages(self.meter)
+                self._stages[step.stages_key] = step.for_stages.cpu_stages(self.meter)
             return self._stages[step.stages_key]
 
     def prepare(self, step: StepJob, record: Record) -> None:

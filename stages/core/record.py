@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -34,6 +35,7 @@ class Picture:
     height: int = 0
     crops: list[Box] = field(default_factory=list)
     pixels: Image.Image | None = None  # never leaves the process that decoded it
+    made_with: str = ""  # every option of the stage that made its pixels
     from_document: bool = False  # `data` is not an image of these pixels alone
     is_pdf: bool = False
     is_video: bool = False
@@ -41,8 +43,9 @@ class Picture:
     times: list[float] = field(default_factory=list)  # of a clip's frames that are shown, or of this frame
 
     @property
-    def key(self) -> tuple[str, int | None]:
-        return self.sha256, self.page
+    def key(self) -> Hashable:
+        """Equal only for equal pixels."""
+        return self.sha256, self.page, self.made_with
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A picture's encoded bytes as a stream: those that travel with its row, or the document where it lies."""
 
+import hashlib
 import io
 import sys
 from functools import lru_cache
@@ -23,6 +24,9 @@ def content_of(picture: Picture) -> IO[bytes]:
 
 
 @lru_cache(maxsize=2)
-def _whole(address: str, _sha256: str) -> bytes:
+def _whole(address: str, sha256: str) -> bytes:
     """Where seeking is slow, it is read once for all of its pages. The fetch stage has checked its size."""
-    return read_file(address, sys.maxsize)
+    content = read_file(address, sys.maxsize)
+    if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+        raise RowError("unreadable", "the file changed while the job was reading it", retryable=True)
+    return content

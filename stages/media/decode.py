@@ -3,6 +3,7 @@
 import re
 import struct
 import warnings
+from collections.abc import Hashable
 from numbers import Real
 from typing import IO
 
@@ -50,8 +51,8 @@ class Decode:
 
     def __init__(self, options: DecodeOptions, meter: Meter | None = None) -> None:
         self._meter = meter or Meter()
-        self._options = options
-        self._recent: SizedCache[tuple[str, int | None], Image.Image] = SizedCache(
+        self._options, self._made_with = options, repr(options)
+        self._recent: SizedCache[Hashable, Image.Image] = SizedCache(
             _CACHE_BYTES, lambda image: 4 * image.width * image.height + 1024
         )
         warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -60,6 +61,7 @@ class Decode:
     def __call__(self, record: Record) -> None:
         Image.MAX_IMAGE_PIXELS = None  # our own limit takes its place
         for number, picture in enumerate(record.images, 1):
+            picture.made_with = self._made_with
             try:
                 with content_of(picture) as stream:
                     start = stream.read(_START_BYTES)

@@ -41,8 +41,9 @@ class FramesAsImages:
 
     def _frames(self, clip: Picture) -> list[Picture]:
         frames = read_frames(clip, self._evenly, self._max_pixels)
+        made_with = repr((self._options, self._max_pixels))
         return [
-            Picture(sha256=f"{clip.sha256}@{time}", pixels=Image.fromarray(frame), times=[time])
+            Picture(sha256=f"{clip.sha256}@{time}", pixels=Image.fromarray(frame), made_with=made_with, times=[time])
             for frame, time in zip(frames, clip.times, strict=True)
         ]
 

@@ -1,5 +1,6 @@
 """What a model is shown of a row's images: each one whole, and then its crops."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from PIL import Image
@@ -13,7 +14,7 @@ class View:
     box: Box | None = None
 
     @property
-    def key(self) -> tuple[tuple[str, int | None], Box | None]:
+    def key(self) -> Hashable:
         return self.picture.key, self.box
 
     def pixels(self) -> Image.Image:

@@ -24,6 +24,7 @@ from stages.engines.transformers import start
 from tests.support import oracle
 from tests.support.chat_server import PATH, says
 from tests.support.chats import encoded, image, picture, turn
+from tests.support.clips import write_clip
 from tests.support.scripted import step
 
 QUESTIONS = ["what is this", "count", "describe the first page"]
@@ -183,3 +184,20 @@ def test_a_damaged_image_fails_its_row_alone_and_grey_pixels_are_an_image(sessio
         [{"image": cut}, *({"image": np.zeros(shape, "uint8")} for shape in ((9, 9), (1, 9, 9)))], prompt="what"
     )
     assert [row["error"] and row["error"][:12] for row in answers] == ["broken_image", None, None]
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "second"),
+    [
+        ("image", {"decode": {"pdf_dpi": 9}}, {"decode": {"pdf_dpi": 200}}),
+        ("video", {"video": {"num_frames": 2}}, {"video": {"num_frames": 4}}),
+    ],
+)
+def test_a_session_gives_each_setting_the_reply_of_a_fresh_one(checkpoint, tmp_path, column, first, second):
+    picture(3, (300, 300)).save(tmp_path / "image.pdf")
+    files = {"image": tmp_path / "image.pdf", "video": write_clip(tmp_path / "video.mp4")}
+    data, name = [{column: str(files[column]), "question": "what"}], checkpoint("qwen2.5-vl")
+    generation = {"max_new_tokens": 12}
+    with panscan.Session(name, generation=generation) as model:
+        before, after = model.apply(data, **first), model.apply(data, **second)
+    assert before != after == panscan.apply(data, model=name, generation=generation, **second)

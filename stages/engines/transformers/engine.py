@@ -73,7 +73,7 @@ class Engine(BaseEngine):
             return await self._rank(request)
         greedy = request.key and not request.options.temperature  # so equal requests have equal replies
         key = request.key, request.options.model_dump_json()
-        if greedy and (cached := self._replies.get(key)):
+        if greedy and (cached := self._replies.get(key)) and not (cached.done.done() and cached.done.exception()):
             done = cached.done
             self._meter.count("replies_reused")
         else:

@@ -108,6 +108,17 @@ def test_a_dataset_on_the_hub_by_name_config_and_split(tmp_path, server):
         read("some/photos")
 
 
+def test_a_table_on_the_hub_names_its_own_files_and_no_local_one(tmp_path, server):
+    (secret := tmp_path / "secret.png").write_bytes(PNG)
+    rows = "".join(json.dumps({"question": "q", "image": image}) + "\n" for image in ("a.png", secret.as_uri()))
+    server.routes = DatasetHub("some/list", {"rows.jsonl": rows.encode(), "a.png": PNG})
+    environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    settings = ["input.path=hf://datasets/some/list/rows.jsonl", "model.name=m", "model.engine=openai"]
+    checked = panscan("check", *settings, f"model.base_url={server.url}", env=environment, cwd=tmp_path)
+    assert "2 row(s), all checked: 1 failed" in checked.stdout, checked.stderr
+    assert "a downloaded table named a local file" in checked.stdout
+
+
 def test_a_copy_of_a_hub_dataset_names_its_configs_and_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     for name, content in FILES.items():

@@ -7,9 +7,11 @@ import pytest
 from pipeline.errors import RunFailedError
 from pipeline.export.destination import Destination
 from pipeline.export.formats import export
+from pipeline.planning import planner
 from pipeline.store.output import Output
+from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture
-from tests.support.echo import run_echo, stored
+from tests.support.echo import questions, run_echo, stored
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +60,22 @@ def test_s3_errors_are_ridden_out_or_end_the_run_with_nothing_lost(s3, tmp_path)
     assert run_echo(tmp_path, "s3://bucket/set/rows.csv", output="s3://bucket/faulty", executor="ray").done == 2
     s3.refuses = lambda *_: None
     assert replies(s3, "faulty", tmp_path) == {"1": "q 4x5", "2": "r 4x5"}
+
+
+def test_a_job_that_is_planned_as_a_large_one_writes_to_s3_and_resumes(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "MOST_ROWS_HERE", 2)
+    assert run_echo(tmp_path, questions(tmp_path, 5), output="s3://bucket/large").done == 5
+    assert run_echo(tmp_path, questions(tmp_path, 7), output="s3://bucket/large").skipped == 5
+    assert replies(s3, "large", tmp_path) == {str(n): f"q{n}" for n in range(7)}
+    with pytest.raises(RunFailedError, match="cut short"):
+        Output("s3://bucket/large").read_range("run.json", 10, 2**20)
+
+
+def test_a_store_that_refuses_is_not_taken_for_an_empty_one(s3, tmp_path):
+    run_echo(tmp_path, questions(tmp_path, 1))
+    s3.files.pipe_file("bucket/kept/rows.jsonl", b"mine")
+    s3.refuses = lambda method, _: method in ("HEAD", "GET") and "AccessDenied"
+    with pytest.raises((UsageError, OSError)):
+        export(Output(str(tmp_path / "out")), Destination("s3://bucket/kept/rows.jsonl"), "jsonl")
+    s3.refuses = lambda *_: None
+    assert s3.files.cat_file("bucket/kept/rows.jsonl") == b"mine"

@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 from stages.core.meter import Meter
-from stages.io import guard, http
+from stages.io import http
 from stages.media.fetch import Fetch, FetchOptions
 from tests.support.harness import composed, fetched
 from tests.support.inputs import read
@@ -180,29 +180,6 @@ def test_a_server_can_opt_out(server, header, refused):
     server.routes["/a"] = status(200, BODY, X_Robots_Tag=header)
     assert (fetch(f"{server.url}/a") != BODY) == refused
     assert fetch(f"{server.url}/a", respect_noai=False) == BODY
-
-
-@pytest.fixture
-def connections(monkeypatch, server):
-    """Stubs the sockets and the resolver, so that even a broken guard reaches nothing but the test's server."""
-    tried = []
-
-    class Stub(socket.socket):
-        def connect(self, address):
-            tried.append(address[0])
-            if address[:2] != ("127.0.0.1", server.server_port):
-                raise ConnectionRefusedError(111, "stubbed")
-            super().connect(address)
-
-    def resolve(host, port, *_, **__):
-        found = {"metadata.test": "169.254.169.254", "intranet.test": "10.0.0.5"}.get(host, host)
-        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (found, port))]
-
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr(guard, "_new_socket", Stub)
-    monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    return tried
 
 
 LINK_LOCAL = [

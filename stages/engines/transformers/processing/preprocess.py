@@ -91,17 +91,15 @@ class Preprocess:
             ) from None
         request = replace(request, candidates=record.candidates)
         self._check(request)
-        self._warn(request)
+        self._warn(request, options := record.generation or self._generation)
         record.prompt = unescaped(prompt)
-        options = record.generation or self._generation
         if self.context and (room := self.context - len(request.token_ids)) < options.max_new_tokens:
             options = options.model_copy(update={"max_new_tokens": room})
-        image_key = hashlib.sha256(
-            repr([view.key for view in views] + [clip.key for clip in record.videos]).encode()
-        ).digest()
+        # The processor picks a clip's frames, so only its outputs tell what the model gets.
+        image_key = _digest([view.key for view in views], request.opaque_inputs if record.videos else {})
         request = replace(request, image_token_id=self.image_token_id, image_key=image_key)
         request = replace(request, thinking=self.thinking and self.thinking.after(prompt, record.reply_start))
-        key = hashlib.sha256(image_key + repr(prompt).encode()).digest()
+        key = _digest((image_key, request.token_ids, record.reply_start), request.token_inputs)
         record.request = replace(
             request, id=record.id, options=options, chunks=chunks_of(request), key=key, reply_start=record.reply_start
         )
@@ -147,12 +145,12 @@ class Preprocess:
                 + (" model.processor.do_image_splitting=false turns its own tiling off." if splits else "")
             )
 
-    def _warn(self, request: Request) -> None:
+    def _warn(self, request: Request, options: GenerationOptions) -> None:
         tokenizer = self._processor.tokenizer
         bos = tokenizer.bos_token
         if bos and "".join(tokenizer.decode(request.token_ids[:4]).split()).startswith(bos * 2):
             self._meter.notice(f"The prompt starts with a doubled BOS: {bos} twice.")
-        if self.context and len(request.token_ids) + self._generation.max_new_tokens > 0.9 * self.context:
+        if self.context and len(request.token_ids) + options.max_new_tokens > 0.9 * self.context:
             self._meter.notice(
                 f"A prompt and max_new_tokens come near or over the model's context of {self.context:,} tokens, "
                 "where the reply is cut."
@@ -293,6 +291,13 @@ class Preprocess:
         ramp = torch.arange(256, dtype=torch.uint8).repeat(1, 3, 1, 1)  # [1, 3, 1, 256]
         hashable = [tuple(value) if isinstance(value, list) else value for value in settings]
         return images.rescale_and_normalize(ramp, *hashable).float().view(3, 256).numpy()
+
+
+def _digest(plain: object, arrays: dict[str, Array]) -> bytes:
+    digest = hashlib.sha256(repr((plain, {name: np.shape(array) for name, array in arrays.items()})).encode())
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.digest()
 
 
 def _probe_views() -> list[View]:

@@ -1,5 +1,6 @@
 """Sends the text layer of a row's PDF pages along with it, for the engine to draft from. The model never sees it."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +20,7 @@ class TextLayer:
         self._tokenizer = tokenizer
         # A page may spell out a token that was added to the tokenizer, and that the model has no embedding for.
         self._vocabulary = min(tokenizer.vocab_size, vocabulary)
-        self._recent: SizedCache[tuple[str, int | None], list[int]] = SizedCache(
-            _CACHE_TOKENS, lambda ids: len(ids) + 1
-        )
+        self._recent: SizedCache[Hashable, list[int]] = SizedCache(_CACHE_TOKENS, lambda ids: len(ids) + 1)
 
     def __call__(self, record: Record) -> None:
         if (request := record.request) and (pages := [one for one in record.images if one.is_pdf]):
@@ -34,7 +33,7 @@ class TextLayer:
                 with content_of(page) as stream:
                     text = " ".join(pdf_page_text(stream, page.page).split())
             except RowError:  # the page has been rendered, and drafts must not decide whether a row has a reply
-                text = ""
+                return []
             ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
             self._recent.put(page.key, ids := [token for token in ids if token < self._vocabulary])
         return ids
