@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from stages.core.errors import RowError
+from stages.core.errors import RowError, UsageError
 from stages.core.meter import Meter
 from stages.core.record import Record, Reply
 from stages.core.request import Request
 from stages.engines.reasoning import think_and_answer
+from stages.io.outage import OutageError
 
 _NEXT_SAMPLE = 2**33  # added to the seed
 
@@ -25,6 +26,7 @@ class EngineDiedError(Exception):
 
 class BaseEngine:
     name = "generate"
+    _meter: Meter
 
     async def __call__(self, record: Record) -> None:
         request = record.request
@@ -37,7 +39,7 @@ class BaseEngine:
             usage = prompt, None if counts[0] is None else sum(filter(None, counts))
             cut = sum(one.finish_reason != "stop" for one in others)
             reply = replace(reply, samples=[one.text for one in replies], samples_cut=cut, usage=usage)
-        if reply.reasoning and not reply.text and reply.finish_reason == "stop":
+        if reply.reasoning and _only_thought(reply):
             raise RowError("no_reply", f"the model ended with reasoning and no answer: …{reply.reasoning[-300:]}")
         record.reply, record.request = reply, None
 
@@ -57,8 +59,14 @@ class BaseEngine:
     async def tried_again(self, request: Request, reply: Reply) -> Reply:
         if not request.options.second_try or reply.finish_reason == "stop":
             return reply
-        second = await self._answer(replace(request, options=request.options.for_second_try()))
-        return replace(second if second.finish_reason == "stop" else reply, tries=2)
+        try:
+            second = await self._answer(replace(request, options=request.options.for_second_try()))
+        except (RowError, UsageError, OutageError) as error:  # what stops the job will meet the next row too
+            cause = error.kind if isinstance(error, RowError) else error
+            self._meter.notice(f"A second try failed, so its row keeps the first reply: {cause}")
+            second = reply
+        is_better = second.finish_reason == "stop" and not _only_thought(second)
+        return replace(second if is_better else reply, tries=2)
 
     async def _answer(self, request: Request) -> Reply:
         if request.thinking:
@@ -67,6 +75,10 @@ class BaseEngine:
 
     async def generate(self, request: Request) -> Reply:
         raise NotImplementedError
+
+
+def _only_thought(reply: Reply) -> bool:
+    return bool(reply.reasoning) and not reply.text and reply.finish_reason == "stop"
 
 
 def row_seed(request: Request) -> int:
