@@ -15,6 +15,7 @@ from pipeline.errors import RunFailedError
 from pipeline.execution.ray.heartbeats import Beat, Process, Supervisor
 from pipeline.store import lock
 from stages.core.meter import Meter, Status
+from stages.io.outage import OutageError
 from stages.media.fetch import Fetch, FetchOptions
 from tests.support.chat_server import PATH, says
 from tests.support.chats import encoded, picture
@@ -62,6 +63,23 @@ def test_an_outage_that_lasts_stops_the_job_with_no_row_blamed(tmp_path, server)
     with pytest.raises(RunFailedError, match=r"^http://\S+ has been down for 0\.01 minute.*outage_minutes"):
         run_echo(tmp_path, path, fetch=QUICK, resources={"outage_minutes": 0.01})
     assert (len(stored(tmp_path / "out")) >= 5, stored(tmp_path / "out", "errors")) == (True, {})
+
+
+def test_an_outage_that_lasted_is_forgotten_once_the_store_is_back(server):
+    fetch = Fetch(FetchOptions(retries=0), Meter(), outage_minutes=0.001)
+    records = [composed({"question": "q", "image": f"{server.url}/{n}"}) for n in range(3)]
+
+    async def run():
+        server.routes["/0"] = PNG
+        await fetch(records[0])
+        server.routes |= {"/0": status(503), "/1": status(503), "/2": PNG}
+        with pytest.raises(OutageError):
+            await fetch(records[1])
+        await fetch(records[2])
+        await fetch.close()
+
+    asyncio.run(run())
+    assert records[2].media[0].data == PNG
 
 
 def test_status_follows_a_job_through_an_outage_of_its_server_to_its_end(tmp_path, server, monkeypatch):
