@@ -5,9 +5,23 @@ import json
 from tests.support.servers import status
 
 PATH = "/v1/chat/completions"
+KEY = "sk-hunter2"
+ASK = {"question": "q"}
 
 
 def says(content="fine", finish_reason="stop", usage=(7, 3), **more):
     choice = {"message": {"role": "assistant", "content": content}, "finish_reason": finish_reason} | more
     counts = {"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}} if usage else {}
     return status(200, json.dumps({"choices": [choice]} | counts).encode())
+
+
+def answers(**choice):
+    return status(200, json.dumps({"choices": [choice]}).encode())
+
+
+def refuses(number, message, **fields):
+    return status(number, json.dumps({"error": {"message": message} | fields}).encode())
+
+
+def is_trial(handler):
+    return handler.body["messages"][0]["content"] == "Say hello."

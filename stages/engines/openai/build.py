@@ -2,7 +2,6 @@
 
 from stages.core.meter import Meter
 from stages.engines.build import CpuHalf, EngineSettings, Placement
-from stages.engines.openai.client import Client
 from stages.engines.openai.engine import ServedEngine
 from stages.engines.openai.messages import Messages
 
@@ -12,8 +11,7 @@ def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
 
 
 def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> ServedEngine:
-    client = Client(settings.model, settings.resources, placement.replicas, meter)
-    return ServedEngine(settings.model, settings.generation, client, meter)
+    return ServedEngine(settings, placement.replicas, meter)
 
 
 def count_gpus() -> int:

@@ -12,36 +12,12 @@ import pytest
 from PIL import Image
 
 from stages.core.errors import UsageError
-from tests.support.chat_server import PATH, says
+from tests.support.chat_server import ASK, KEY, PATH, says
 from tests.support.chats import PHOTOS, encoded, picture, turn
 from tests.support.command import invoke
 from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.harness import Harness
 from tests.support.processes import panscan
 from tests.support.servers import in_turn, status
-
-KEY = "sk-hunter2"
-ASK = {"question": "q"}
-
-
-@pytest.fixture
-def ask(server, monkeypatch):
-    """Answers rows through a route. The bodies that the server got for them go to `ask.bodies`."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-
-    def run(route, *rows, trial=None, **sections):
-        def handle(handler):
-            if handler.body["messages"][0]["content"] == "Say hello.":
-                return (trial or says())(handler)
-            run.bodies.append(handler.body)
-            return route(handler)
-
-        run.bodies, server.routes[PATH] = [], handle
-        model = {"engine": "openai", "base_url": f"{server.url}/v1/"} | sections.pop("model", {})
-        run.harness = Harness("served", model_=model, **sections)
-        return run.harness.answer([run.harness.record(row, str(n)) for n, row in enumerate(rows or [ASK])])
-
-    return run
 
 
 def images_in(body):
@@ -140,14 +116,9 @@ def test_what_would_fail_every_row_stops_the_job_before_any_is_sent(ask, trial, 
     ],
 )
 def test_odd_answers(ask, route, outcome):
-    (record,) = ask(route)
+    (record,) = ask(route, resources={"request_retries": 0})
     reply = record.reply
     assert ((reply.text, reply.finish_reason, reply.token_counts) if reply else record.failure.kind) == outcome
-
-
-def test_an_unknown_finish_reason_keeps_the_reply_and_is_told(ask):
-    assert ask(says(finish_reason="tired"))[0].reply.text == "fine"
-    assert "'tired' is not known" in ask.harness.meter.take().notices[0]
 
 
 @pytest.mark.parametrize(("resources", "most"), [({}, 64), ({"concurrency": 5}, 5)])

@@ -1,26 +1,13 @@
 """Mocks of what OpenAI's and OpenRouter's API references describe."""
 
-import json
-
 import pytest
 
 import pipeline
 from stages.core.errors import UsageError
-from tests.stages.engines.openai.test_openai import ASK, ask  # noqa: F401
-from tests.support.chat_server import PATH, says
+from tests.support.chat_server import ASK, PATH, answers, refuses, says
 from tests.support.echo import stored, write_jsonl
 from tests.support.harness import make_config
-from tests.support.servers import in_turn, status
-
-# ruff: noqa: F811
-
-
-def refuses(number, message, **fields):
-    return status(number, json.dumps({"error": {"message": message} | fields}).encode())
-
-
-def answers(**choice):
-    return status(200, json.dumps({"choices": [choice]}).encode())
+from tests.support.servers import in_turn
 
 
 def reasoning_model(handler):
@@ -71,6 +58,13 @@ def test_with_no_credit_left_the_job_stops_at_once_and_keeps_its_rows(server, tm
         (refuses(200, "the provider is down"), "http_502", True, "is down"),
         (answers(error={"code": 429, "message": "slow down"}), "http_429", True, "slow down"),
         (answers(finish_reason="content_filter: PROHIBITED_CONTENT"), "no_reply", False, "prohibited_content"),
+        (says("It was the best of", "content_filter: RECITATION"), "no_reply", False, "recitation"),
+        (says("", "content_filter: RECITATION"), "no_reply", False, "recitation"),
+        (says("It was", "a_word_of_next_year"), "no_reply", False, "a_word_of_next_year"),
+        (says("It was", native_finish_reason="SAFETY"), "no_reply", False, "SAFETY"),
+        (says("It was", content_filter_results={"hate": {"filtered": True}}), "no_reply", False, "hate"),
+        (answers(finish_reason="stop", message={"content": "", "refusal": "I can't"}), "no_reply", False, "I can't"),
+        (answers(finish_reason="length", message={"refusal": "I can"}), "no_reply", False, "refused: I can"),
         (answers(finish_reason="stop", message={"content": "", "reasoning": "hm"}), "no_reply", False, "hm"),
         (answers(finish_reason="stop", message={"reasoning_content": "hm"}), "no_reply", False, "no answer"),
     ],
@@ -78,6 +72,33 @@ def test_with_no_credit_left_the_job_stops_at_once_and_keeps_its_rows(server, tm
 def test_a_200_that_holds_no_answer_fails_its_row_with_the_cause(ask, route, kind, retryable, words):
     failure = ask(route, resources={"request_retries": 0})[0].failure
     assert (failure.kind, failure.retryable, words in failure.message) == (kind, retryable, True)
+
+
+def test_a_stop_string_does_not_make_a_filtered_reply_whole(ask):
+    assert (
+        ask(says("It was. The", "content_filter: RECITATION"), generation={"stop": "."})[0].failure.kind == "no_reply"
+    )
+
+
+def test_marks_that_say_nothing_was_filtered_cost_no_reply(ask):
+    marks = {"native_finish_reason": "STOP", "content_filter_results": {"hate": {"filtered": False}}}
+    assert ask(answers(finish_reason="stop", message={"content": "a", "refusal": None}, **marks))[0].reply.text == "a"
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        refuses(400, "too hot"),
+        refuses(503, "busy"),
+        refuses(402, "no credit"),
+        says("two", "content_filter"),
+        answers(finish_reason="stop", message={"content": "", "reasoning": "hm"}),
+    ],
+)
+def test_a_second_try_that_fails_keeps_the_first_reply(ask, second):
+    settings = {"generation": {"second_try": {}}, "resources": {"request_retries": 0, "outage_minutes": 0}}
+    reply = ask(in_turn(says("one", "length"), second), **settings)[0].reply
+    assert (reply.text, reply.finish_reason, reply.tries) == ("one", "length", 2)
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])

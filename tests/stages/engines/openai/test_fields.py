@@ -1,0 +1,110 @@
+"""Which fields a request has."""
+
+import json
+
+import pytest
+
+import panscan
+from stages.core.errors import UsageError
+from tests.support.chat_server import ASK, PATH, refuses, says
+from tests.support.servers import in_turn, status
+
+SAMPLED = {"temperature": 0.7, "top_p": 0.9, "stop": "END"}
+ALL = {"max_tokens", "temperature", "top_p", "seed", "stop"}
+UNKNOWN_NAME = [{"error": {"code": 400, "message": 'Invalid JSON payload. Unknown name "seed": Cannot find field.'}}]
+
+
+def without(names, refusal):
+    """A server that refuses a request with all of these fields."""
+    return lambda handler: (refusal if set(names) <= handler.body.keys() else says())(handler)
+
+
+def sent(ask):
+    return ask.bodies[-1].keys() - {"model", "messages"}
+
+
+@pytest.mark.parametrize(
+    ("generation", "fields"),
+    [
+        ({}, {"temperature"}),
+        ({"top_p": 0.5, "seed": 3}, {"temperature"}),
+        ({"temperature": 1}, {"temperature", "seed"}),
+        ({"temperature": 0.7, "top_p": 0.9}, {"temperature", "seed", "top_p"}),
+    ],
+)
+def test_no_field_is_sent_that_changes_nothing(ask, generation, fields):
+    ask(says(), generation=generation)
+    assert (sent(ask), ask.harness.meter.take().notices) == ({"max_tokens", *fields}, [])
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        says(stop_reason=None),
+        says(matched_stop=2),
+        status(200, b'{"choices": [{"message": {"content": "hi"}}], "timings": {"prompt_n": 9}}'),
+    ],
+    ids=["vLLM", "SGLang", "llama.cpp"],
+)
+def test_a_top_p_of_1_goes_to_a_server_whose_own_default_may_differ(ask, trial):
+    ask(says(), trial=trial, generation={"temperature": 0.7})
+    assert ask.bodies[0]["top_p"] == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "refusal"),
+    [
+        (["temperature"], refuses(400, "`temperature` is deprecated for this model.")),
+        (["temperature", "top_p"], refuses(400, "`temperature` and `top_p` cannot both be specified.")),
+        (["seed"], status(400, json.dumps(UNKNOWN_NAME).encode())),
+        (["seed"], refuses(400, "Bad value", param="seed")),
+        (["top_p"], status(422, b'{"detail": [{"loc": ["body", "topP"], "msg": "Extra inputs"}]}')),
+        (["stop"], status(400)),
+        (["seed"], refuses(400, "This temperature and top_p go with nothing else")),
+    ],
+)
+def test_a_refused_field_is_dropped_with_a_note_however_it_is_named(ask, names, refusal):
+    route = without(names, refusal)
+    assert [record.reply.text for record in ask(route, ASK, ASK, trial=route, generation=SAMPLED)] == ["fine"] * 2
+    (note,) = ask.harness.meter.take().notices
+    assert (sent(ask), len(ask.bodies), f"generation.{names[-1]}," in note) == (ALL - {names[-1]}, 2, True)
+
+
+def test_a_field_that_only_a_second_try_has_is_dropped_too(ask):
+    strict, replies = without(["seed"], status(400)), in_turn(says("one", "length"), status(400), says())
+    (record,) = ask(replies, trial=strict, generation={"second_try": {}})
+    assert (record.reply.text, sent(ask)) == ("fine", {"max_tokens", "temperature"})
+
+
+def test_a_field_that_only_the_provider_of_rows_refuses_is_dropped_if_it_is_named(ask):
+    assert ask(without(["seed"], refuses(400, "Bad value", param="seed")), generation=SAMPLED)[0].reply.text == "fine"
+    assert sent(ask) == ALL - {"seed"}
+
+
+def test_a_bad_row_whose_error_mentions_a_field_costs_the_others_no_field(ask):
+    def route(handler):
+        return (refuses(400, "Please stop") if "bad" in str(handler.body) else says())(handler)
+
+    bad, _ = ask(route, {"question": "bad"}, ASK, generation=SAMPLED)
+    assert (bad.failure.kind, ask.harness.meter.take().notices) == ("http_400", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("seed", {"model": {"engine_args": {"seed": 1}}}), ("logprobs", {"generation": {"logprobs": True}})],
+)
+def test_a_field_that_the_user_added_or_that_fills_a_column_is_not_dropped(ask, name, settings):
+    with pytest.raises(UsageError, match="Bad value"):
+        ask(says(), trial=without([name], refuses(400, "Bad value", param=name)), **settings)
+
+
+def test_a_server_that_stops_during_the_search_leaves_no_field_dropped(server):
+    bodies = []
+    server.routes[PATH] = in_turn(status(400), says(), status(400))
+    model = {"name": "served", "engine": "openai", "base_url": f"{server.url}/v1"}
+    with panscan.Session(model, generation=SAMPLED) as session:
+        with pytest.raises(UsageError):
+            session.apply([ASK])
+        server.routes[PATH] = lambda handler: bodies.append(handler.body) or says()(handler)
+        session.apply([ASK])
+    assert bodies[-1].keys() >= ALL

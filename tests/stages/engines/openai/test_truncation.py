@@ -1,0 +1,47 @@
+"""A server that cuts a long prompt, as Ollama 0.24 was seen to: whole messages from the front, and then tokens."""
+
+import json
+
+import pytest
+
+from tests.support.chat_server import PATH, says
+from tests.support.chats import turn
+from tests.support.servers import status
+
+CONTEXT = 1024
+
+
+def cutting(**more):
+    def route(handler):
+        sizes = [4 + len(message["content"].split()) for message in handler.body["messages"]]
+        while len(sizes) > 1 and sum(sizes) > CONTEXT:
+            del sizes[0]
+        choices, usage = [{"message": {"content": "fine"}}], {"prompt_tokens": min(sum(sizes), CONTEXT)}
+        return status(200, json.dumps({"choices": choices, "usage": usage} | more).encode())(handler)
+
+    return route
+
+
+def chat(*lengths):
+    return {"messages": [turn(("user", "assistant")[n % 2], "a " * words) for n, words in enumerate(lengths)]}
+
+
+@pytest.mark.parametrize("marks", [{"system_fingerprint": "fp_ollama"}, {}], ids=["Ollama", "behind a proxy"])
+@pytest.mark.parametrize(
+    ("lengths", "is_cut"),
+    [([5], False), ([900], False), ([1019], False), ([1030], True), ([400, 1, 5], False), ([1030, 1, 5], True)],
+)
+def test_a_prompt_that_the_server_cut_fails_its_row(ask, server, marks, lengths, is_cut):
+    server.routes["/api/ps"] = json.dumps({"models": [{"context_length": CONTEXT}]}).encode()
+    (record,) = ask(cutting(**marks), chat(*lengths), trial=cutting(**marks))
+    assert (record.failure.kind if record.failure else record.reply.text) == ("too_long" if is_cut else "fine")
+
+
+def test_short_prompts_cost_no_second_request(ask, server):
+    route = cutting(system_fingerprint="fp_ollama")
+    ask(route, chat(5), chat(200), trial=route)
+    assert len(server.requests[PATH]) == 3
+
+
+def test_a_server_whose_count_never_changes_is_not_taken_to_cut(ask):
+    assert (ask(says(), chat(3000))[0].reply.text, len(ask.bodies)) == ("fine", 1)
