@@ -1,4 +1,4 @@
-"""Turns encoded bytes into upright RGB pixels."""
+"""Turns encoded bytes into the pixels that a viewer shows: upright, opaque and in sRGB."""
 
 import re
 import struct
@@ -7,20 +7,22 @@ from numbers import Real
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from pydantic import Field
 
 from stages.core.cache import SizedCache
 from stages.core.errors import RowError, first_line
 from stages.core.meter import Meter
 from stages.core.options import Options
-from stages.core.record import Record
+from stages.core.record import Box, Record
 from stages.core.request import Array
 from stages.core.units import MIB
 from stages.io.address import redact_address
+from stages.media.colour import Conversion, UnusableProfileError, from_code_points, from_profile, on_white
+from stages.media.colour_tags import code_points, icc_profile
 from stages.media.content import content_of
 from stages.media.levels import has_16_bit_colour, take_low_bytes, to_8_bits
-from stages.media.pages import is_pdf, render_pdf_page, turn_to_page
+from stages.media.pages import is_pdf, refuse_camera_raw, render_pdf_page, turn_to_page
 
 _CACHE_BYTES = 64 * MIB
 _START_BYTES = 4096  # that tell a format
@@ -29,6 +31,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PP
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _SVG = re.compile(rb"(\xef\xbb\xbf)?\s*(<[?!](?!doctype html).*?)?<svg\b", re.DOTALL | re.IGNORECASE)
 _MOST_STRETCH = 8  # beyond this, a TIFF's two resolutions are taken for a mistake
+_WHITE_IS_ZERO = 0  # as a TIFF's PhotometricInterpretation
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -75,19 +78,10 @@ class Decode:
     def _decode(self, stream: IO[bytes], start: bytes, page: int | None) -> Image.Image:
         try:
             if is_pdf(start):
-                return render_pdf_page(stream, page, self._options.pdf_dpi, self._check_size)
-            image = self._open(stream, page)
-            size, deep = _size_in_square_pixels(image), has_16_bit_colour(image)
-            self._check_size(*size or image.size)
-            image.load()
-            _scale_transparent_colour(image, start)
-            pixels = _on_white(self._deep_colour(image, stream, page) if deep else self._grey_in_8_bits(image))
-            pixels = _upright(pixels, turn := self._orientation(image))
-            plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
-            pixels = pixels.resize(size, Image.Resampling.BILINEAR) if size else pixels
-            # Kept where any reader would find these same pixels.
-            pixels.format = image.format if plain and not deep else None
-            return pixels
+                options = self._options
+                return render_pdf_page(stream, page, options.pdf_dpi, options.max_pixels, self._meter.notice)
+            refuse_camera_raw(start)
+            return self._as_shown(stream, start, page)
         except RowError:
             raise
         except UnidentifiedImageError:
@@ -97,17 +91,52 @@ class Decode:
         except Exception as error:  # Pillow's readers raise many kinds on damaged files
             raise RowError("broken_image", f"the image is damaged: {first_line(error)}") from None
 
+    def _as_shown(self, stream: IO[bytes], start: bytes, page: int | None) -> Image.Image:
+        image = self._open(stream, page)
+        size, deep, box = _size_in_square_pixels(image), has_16_bit_colour(image), _part_drawn(image)
+        self._check_size(*size or image.size)
+        animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
+        image.load()
+        _scale_transparent_colour(image, start)
+        convert = self._conversion(image, stream)
+        if image.mode.startswith(("I", "F")):
+            pixels = self._grey_in_8_bits(image, full_range=bool(convert))
+        else:  # a profile that is applied says what each level means, so the levels are not stretched
+            pixels = self._deep_colour(image, stream, page) if deep and not convert else image
+        pixels = _upright(_white_around(on_white(pixels, convert), box), turn := self._orientation(image))
+        pixels = pixels.resize(size, Image.Resampling.BILINEAR) if size else pixels
+        plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
+        if plain and not (deep or convert or size or box or animated):
+            pixels.format = image.format  # any reader would find these same pixels
+        else:  # or an orientation or a profile would act on them a second time
+            pixels.format, pixels.info = None, {}
+        return pixels
+
     def _open(self, stream: IO[bytes], page: int | None) -> Image.Image:
         image = Image.open(stream, formats=self._formats)
+        if image.info.get("default_image"):  # an APNG's fallback is decoded on the way to its first frame
+            self._check_size(*image.size)
         turn_to_page(image, page)
+        if isinstance(image, PngImagePlugin.PngImageFile) and image.tell():
+            image.blend_op = PngImagePlugin.Blend.OP_SOURCE  # Pillow would draw it over the fallback
         return image
 
-    def _grey_in_8_bits(self, image: Image.Image) -> Image.Image:
-        if not image.mode.startswith(("I", "F")):
-            return image
-        grey = self._scaled(values := np.asarray(image))
+    def _conversion(self, image: Image.Image, stream: IO[bytes]) -> Conversion | None:
+        if (points := code_points(image, stream)) and (convert := from_code_points(points)):
+            return convert
+        try:
+            return from_profile(profile, image.mode) if (profile := icc_profile(image, stream)) else None
+        except UnusableProfileError:
+            self._meter.notice("Some images have a colour profile that cannot be used, so they were read without it.")
+            return None
+
+    def _grey_in_8_bits(self, image: Image.Image, full_range: bool) -> Image.Image:
+        values = np.asarray(image)
+        grey = (values >> 8).astype(np.uint8) if full_range and values.itemsize == 2 else self._scaled(values)
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            grey = 255 - grey  # Pillow does so only up to 8 bits
         if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
+            return Image.fromarray(np.dstack([grey, np.uint8(255) * (values != image.info["transparency"])]))
         return Image.fromarray(grey)
 
     def _deep_colour(self, image: Image.Image, stream: IO[bytes], page: int | None) -> Image.Image:
@@ -179,11 +208,17 @@ def _scale_transparent_colour(image: Image.Image, data: bytes) -> None:
             image.info["transparency"] = tuple(level >> 8 for level in colour)
 
 
-def _on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+def _part_drawn(image: Image.Image) -> Box | None:
+    """Of a GIF or APNG whose first frame does not fill it. The rest is transparent, but not to Pillow."""
+    box: Box | None = getattr(image, "dispose_extent", None)
+    return None if box == (0, 0, *image.size) else box
+
+
+def _white_around(image: Image.Image, box: Box | None) -> Image.Image:
+    if not box:
+        return image
+    (white := Image.new("RGB", image.size, "white")).paste(image.crop(box), box)
+    return white
 
 
 def _what_else(data: bytes, reads_heic: bool) -> str:

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
-from PIL import Image, TiffImagePlugin
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from stages.core.errors import RowError
 from stages.media.fonts import check_fonts
+from stages.media.pdf_structure import checked_unit
 
 _POINTS_PER_INCH = 72
 _MOST_CHARACTERS = 2**16  # of a page's text layer
 _JOINED = str.maketrans("", "", "\x02\ufffe")  # PDFium's marks for a hyphen at the end of a line
-_REDUCED_COPY = 1  # the bit of a TIFF's NewSubfileType that marks a thumbnail
+_THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType
+_THUMBNAIL = 2  # as its older SubfileType
+_PREVIEW_ONLY = "only its preview can be read, as with a camera's raw file: export it as JPEG, PNG or plain TIFF"
 _pdfium = threading.RLock()  # it is not thread-safe
 
 
@@ -34,12 +37,21 @@ def is_pdf(start: bytes) -> bool:
     return start[:1024].lstrip(b"\xef\xbb\xbf\r\n\t ").startswith(b"%PDF-")
 
 
+def refuse_camera_raw(start: bytes) -> None:
+    """Canon's CR2 opens as a TIFF, whose previews are not marked as such."""
+    if start.startswith(b"II*\0") and start[8:11] == b"CR\2":
+        raise RowError("preview_only", _PREVIEW_ONLY)
+
+
 def count_pdf_pages(stream: IO[bytes]) -> int:
     with _opened(stream) as document:
+        checked_unit(stream, None)
         return len(document)
 
 
 def count_tiff_pages(stream: IO[bytes]) -> int:
+    refuse_camera_raw(stream.read(16))
+    stream.seek(0)
     try:
         return len(_tiff_pages(TiffImagePlugin.TiffImageFile(stream)))
     except (SyntaxError, ValueError, TypeError, KeyError, EOFError, OSError):
@@ -47,14 +59,18 @@ def count_tiff_pages(stream: IO[bytes]) -> int:
 
 
 def render_pdf_page(
-    stream: IO[bytes], page: int | None, dpi: float, check_size: Callable[[int, int], None]
+    stream: IO[bytes], page: int | None, dpi: float, max_pixels: int, notice: Callable[[str], None]
 ) -> Image.Image:
     with _opened(stream) as document:
         _refuse_xfa(document)
         document.init_forms()  # or the values in form fields are left out
-        sheet = document[_index(page, len(document))]
-        scale = dpi / _POINTS_PER_INCH
-        check_size(*(math.ceil(side * scale) for side in sheet.get_size()))
+        sheet = document[index := _index(page, len(document))]
+        if (unit := checked_unit(stream, index)) is None:
+            notice("Some PDFs are damaged, so their pages were rendered with no check for a cover or a unit of length.")
+        scale = dpi * (unit or 1) / _POINTS_PER_INCH
+        while math.prod(math.ceil(side * scale) for side in sheet.get_size()) > max_pixels:
+            notice("Some PDF pages were rendered below decode.pdf_dpi, to stay within decode.max_pixels.")
+            scale /= 2  # from the default, a scan with a point for each pixel comes to its own size
         pixels = sheet.render(scale=scale).to_pil().convert("RGB")
         check_fonts(sheet, is_blank=pixels.getcolors(1) is not None)
         return pixels
@@ -69,7 +85,8 @@ def pdf_page_text(stream: IO[bytes], page: int | None) -> str:
 
 
 def turn_to_page(image: Image.Image, page: int | None) -> None:
-    frames = _tiff_pages(image) if image.format == "TIFF" else [0]
+    """An animation has one page, its first frame. An APNG may have a fallback before that, which viewers skip."""
+    frames = _tiff_pages(image) if image.format == "TIFF" else [1 if image.info.get("default_image") else image.tell()]
     image.seek(frames[_index(page, len(frames))])
 
 
@@ -82,11 +99,16 @@ def _refuse_xfa(document: Any) -> None:
 
 
 def _tiff_pages(image: Any) -> list[int]:
-    frames = []
+    frames, nested = [], False
     for frame in range(image.n_frames):
         image.seek(frame)
-        if not image.tag_v2.get(254, 0) & _REDUCED_COPY:
+        tags = image.tag_v2
+        nested |= ExifTags.Base.SubIFDs in tags
+        is_thumbnail = tags.get(ExifTags.Base.SubfileType) == _THUMBNAIL
+        if not is_thumbnail and not tags.get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
             frames.append(frame)
+    if nested and not frames:
+        raise RowError("preview_only", _PREVIEW_ONLY)
     return frames or [0]
 
 

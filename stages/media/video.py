@@ -1,7 +1,6 @@
-"""Reads chosen frames of a clip, upright, by seeking to each. It never holds the clip itself."""
+"""Reads chosen frames of a clip, as a player shows them, by seeking to each. It never holds the clip itself."""
 
 import io
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -14,10 +13,12 @@ from stages.core.options import Options
 from stages.core.record import Picture
 from stages.core.request import Array
 from stages.io.address import locate, redact, redact_address
+from stages.media.display import Decoded, Display, with_neighbours
+from stages.media.timeline import Timeline, read_timeline
 
 # Not all that FFmpeg knows: a playlist would make it open other files and addresses.
 _OPENING = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
-_MOST_MISSING_SECONDS = 2
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out a WebM's alpha
 
 
 class VideoOptions(Options):
@@ -32,17 +33,22 @@ class VideoOptions(Options):
 
 
 class ClipFacts(NamedTuple):
-    times: Array  # of every frame, in seconds
-    fps: float
-    width: int  # upright
+    """Of the clip at a constant rate, which is what those who choose frames by their numbers take it to have."""
+
+    timeline: Timeline
+    width: int  # as it is shown
     height: int
 
     def indices_at(self, times: list[float]) -> list[int]:
-        return np.searchsorted(self.times, times).tolist()
+        return list(map(int, self.timeline.ticks_at(times)))
 
     @property
     def frames(self) -> int:
-        return len(self.times)
+        return self.timeline.ticks
+
+    @property
+    def fps(self) -> float:
+        return self.timeline.fps
 
     @property
     def duration(self) -> float:
@@ -52,61 +58,61 @@ class ClipFacts(NamedTuple):
 def read_frames(clip: Picture, choose: Callable[[ClipFacts], Sequence[int]], max_pixels: int) -> Array:
     """[frames, height, width, 3]. Also notes the clip's size, its duration and the frames' times in `clip`."""
     with _opened(clip) as container:
-        if not (stream := container.streams.best("video")):
-            raise RowError("broken_video", "it has no video stream")
-        stamps, keys = _index(container, stream)
-        container.seek(0)
-        first = next(container.decode(stream), None)
-        if not first or not (rate := stream.average_rate or stream.guessed_rate):
+        timeline = read_timeline(container, stream := _main_stream(container))
+        if not (first := next(_decode_from(container, stream, None), None)):
             raise RowError("broken_video", "it has no frames")
-        turns = round(first.rotation / 90) % 4
-        times = (stamps - stamps[0]) * float(stream.time_base) if len(keys) else np.arange(len(stamps)) / float(rate)
-        facts = ClipFacts(times, float(rate), *(first.width, first.height)[:: -1 if turns % 2 else 1])
-        indices = np.asarray(choose(facts), np.int64)
-        if len(indices) * facts.width * facts.height > max_pixels:
-            size = f"{len(indices):,} frames of {facts.width}x{facts.height}"
+        display = Display(stream, first)
+        chosen = choose(facts := ClipFacts(timeline, display.width, display.height))
+        if len(chosen) * facts.width * facts.height > max_pixels:
+            size = f"{len(chosen):,} frames of {facts.width}x{facts.height}"
             raise RowError("too_large", f"{size} are over {max_pixels:,} pixels: lower video.num_frames or video.fps")
+        indices = timeline.frames_at(ticks := np.asarray(chosen, np.int64))
         frames = np.empty((len(indices), facts.height, facts.width, 3), np.uint8)
-        for index, frame in _decoded(container, stream, stamps, keys, np.unique(indices).tolist()):
-            pixels = frame.to_ndarray(format="rgb24", width=first.width, height=first.height)
-            frames[indices == index] = np.rot90(pixels, turns)
+        for index, decoded in _decoded(container, stream, timeline, np.unique(indices).tolist()):
+            frames[indices == index] = display(decoded)
     clip.width, clip.height, clip.duration = facts.width, facts.height, facts.duration
-    clip.times = times[indices].tolist()
+    clip.times = timeline.times_at(ticks).tolist()
     return frames
 
 
-def _index(container: Any, stream: Any) -> tuple[Array, Array]:
-    """The frames' time stamps in order, and the key frames', without decoding. A clip with no stamps has no keys."""
-    stamps, keys, packets, end, stamped = array("q"), array("q"), 0, 0.0, container.format.name != "avi"
-    for packet in container.demux():
-        if packet.pts is not None:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index == stream.index and packet.size:
-            packets += 1
-            stamped &= packet.pts is not None
-            keys.extend([packet.pts or 0] * packet.is_keyframe)
-            stamps.extend([] if packet.is_discard else [packet.pts or 0])
-    declared = (container.duration or 0) / 1e6
-    if 0 < end < declared - _MOST_MISSING_SECONDS or (packets < stream.frames and end < 0.9 * declared):
-        raise RowError("broken_video", f"the clip is cut short: it holds {end:.1f} of its {declared:.1f} s")
-    return np.sort(stamps), np.sort(keys if stamped else array("q"))
+def _main_stream(container: Any) -> Any:
+    from av.stream import Disposition
+
+    previews = Disposition.attached_pic | Disposition.timed_thumbnails
+    if not (streams := [stream for stream in container.streams.video if not stream.disposition & previews]):
+        raise RowError("broken_video", "it has no video stream" + ", only cover art" * bool(container.streams.video))
+    if not (streams := [stream for stream in streams if stream.codec_context]):
+        raise RowError("unsupported_video", "there is no decoder for its codec: convert it to H.264")
+    # A still that leads the file can be marked as the default, and a small copy can come before the clip itself.
+    return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default), s.width * s.height))
 
 
-def _decoded(container: Any, stream: Any, stamps: Array, keys: Array, wanted: list[int]) -> Iterator[tuple[int, Any]]:
-    container.seek(0)
-    frames, at = container.decode(stream), -1
+def _decode_from(container: Any, stream: Any, stamp: int | None) -> Iterator[Any]:
+    import av
+
+    container.seek(stamp or 0, stream=None if stamp is None else stream)
+    decoder = stream.codec_context
+    if decoder.name in _ALPHA_DECODERS and "1" in map(stream.metadata.get, ("alpha_mode", "ALPHA_MODE")):
+        decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
+    for packet in container.demux(stream):
+        yield from decoder.decode(packet)
+
+
+def _decoded(container: Any, stream: Any, timeline: Timeline, wanted: list[int]) -> Iterator[tuple[int, Decoded]]:
+    stamps, keys = timeline.stamps, timeline.keys
+    frames, at = with_neighbours(_decode_from(container, stream, None)), -1
     for index in wanted:
         earlier = keys[keys <= stamps[index]]
         if len(earlier) > 1 and earlier[-2] > stamps[max(at, 0)]:  # one key sooner, as some formats seek past the mark
-            container.seek(int(earlier[-2]), stream=stream)
-            frames = container.decode(stream)
-        for frame in frames:
-            at = int(np.searchsorted(stamps, frame.pts)) if len(keys) and frame.pts is not None else at + 1
+            frames = with_neighbours(_decode_from(container, stream, int(earlier[-2])))
+        for decoded in frames:
+            stamp = decoded.frame.pts
+            at = int(np.searchsorted(stamps, stamp)) if len(keys) and stamp is not None else at + 1
             if at >= index:
                 break
-        if at != index or frame.is_corrupt:
+        if at != index or decoded.frame.is_corrupt:
             raise RowError("broken_video", f"the clip is damaged: its frame {index:,} cannot be decoded")
-        yield index, frame
+        yield index, decoded
 
 
 @contextmanager
