@@ -18,10 +18,10 @@ from stages.core.record import Box, Record
 from stages.core.request import Array
 from stages.core.units import MIB
 from stages.io.address import redact_address
-from stages.media.colour import Conversion, UnusableProfileError, from_code_points, from_profile, on_white
-from stages.media.colour_tags import code_points, icc_profile
+from stages.media.colours.levels import has_16_bit_colour, take_low_bytes, to_8_bits
+from stages.media.colours.srgb import Conversion, UnusableProfileError, from_code_points, from_profile, on_white
+from stages.media.colours.tags import code_points, icc_profile
 from stages.media.content import content_of
-from stages.media.levels import has_16_bit_colour, take_low_bytes, to_8_bits
 from stages.media.pages import is_pdf, refuse_camera_raw, render_pdf_page, turn_to_page
 
 _CACHE_BYTES = 64 * MIB

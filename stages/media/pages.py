@@ -10,8 +10,8 @@ from typing import IO, Any
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from stages.core.errors import RowError
-from stages.media.fonts import check_fonts
-from stages.media.pdf_structure import checked_unit
+from stages.media.pdf.fonts import check_fonts
+from stages.media.pdf.structure import checked_unit
 
 _POINTS_PER_INCH = 72
 _MOST_CHARACTERS = 2**16  # of a page's text layer

@@ -13,8 +13,8 @@ from stages.core.options import Options
 from stages.core.record import Picture
 from stages.core.request import Array
 from stages.io.address import locate, redact, redact_address
-from stages.media.display import Decoded, Display, with_neighbours
-from stages.media.timeline import Timeline, read_timeline
+from stages.media.clips.display import Decoded, Display, with_neighbours
+from stages.media.clips.timeline import Timeline, read_timeline
 
 # Not all that FFmpeg knows: a playlist would make it open other files and addresses.
 _OPENING = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}

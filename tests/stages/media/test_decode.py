@@ -1,9 +1,7 @@
 """Decoding, on images that each test makes."""
 
-import hashlib
 import struct
 import sys
-import zlib
 
 import av
 import numpy as np
@@ -17,19 +15,9 @@ from stages.core.record import Picture, Record
 from stages.media.decode import Decode, DecodeOptions
 from tests.support.chats import encoded, picture
 from tests.support.harness import Harness
+from tests.support.images import decode, png
 
 PHOTO = picture(3, (48, 32))
-
-
-def decode(data, **options):
-    """The pixels as an array, or the failure."""
-    record = Record("row", images=[Picture(data=data, sha256=hashlib.sha256(data).hexdigest())])
-    apply([Decode(DecodeOptions(**options))], record, Meter())
-    if record.failure:
-        return record.failure
-    (image,) = record.images
-    assert (image.pixels.mode, image.pixels.size) == ("RGB", (image.width, image.height))
-    return np.asarray(image.pixels).astype(int)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
@@ -77,21 +65,6 @@ def test_transparency_is_laid_on_white(mode, values, options, expected):
 )
 def test_what_is_no_whole_image_fails_its_row(data, message):
     assert message in decode(data).message
-
-
-def png(width, height, depth, colour_type, rows, *chunks):
-    """A PNG made byte by byte, for the kinds that Pillow cannot write."""
-    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
-    chunks = [
-        (b"IHDR", header),
-        *chunks,
-        (b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))),
-        (b"IEND", b""),
-    ]
-    packed = (
-        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in chunks
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(packed)
 
 
 @pytest.mark.parametrize(
@@ -225,3 +198,38 @@ def test_unreadable_exif_gives_the_pixels_and_a_notice(kind):
     notice = "Some images have unreadable EXIF data, so they were not rotated."
     assert decoded(exif=b"Exif\0\0junk") == (PHOTO.tobytes(), [notice])
     assert decoded() == (PHOTO.tobytes(), [])
+
+
+def test_an_animated_png_gives_its_first_frame_and_not_its_fallback():
+    frames = [Image.new("RGBA", (4, 4), colour) for colour in ((0, 0, 255, 128), "green")]
+    data = encoded(Image.new("RGBA", (4, 4), "red"), save_all=True, append_images=frames, default_image=True, blend=1)
+    assert np.abs(decode(data) - (127, 127, 255)).max() <= 1
+
+
+def test_a_gif_is_white_where_its_first_frame_does_not_reach():
+    data = encoded(Image.new("RGB", (2, 1), "red"), "GIF")
+    assert decode(data[:6] + struct.pack("<H", 3) + data[8:]).tolist() == [[[255, 0, 0]] * 2 + [[255] * 3]]
+
+
+@pytest.mark.parametrize("kind", ["ICO", "MPO", "HEIF"])
+def test_a_file_of_several_images_gives_its_main_one(kind):
+    pillow_heif.register_heif_opener()
+    main, other = Image.new("RGB", (64, 64), "red"), Image.new("RGB", (16, 16), "blue")
+    if kind == "HEIF":
+        data = encoded(other, kind, save_all=True, append_images=[main], primary_index=1)
+    else:
+        data = encoded(main, kind, save_all=kind == "MPO", append_images=[other])
+    assert ((pixels := decode(data)).shape, np.abs(pixels - (255, 0, 0)).max() < 5) == ((64, 64, 3), True)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_tiff_in_which_zero_is_white(bits):
+    data = encoded(Image.fromarray(np.array([[0, 2**bits - 1]], f"uint{bits}")), "TIFF")
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    assert decode(data.replace(black_is_zero, white_is_zero))[0, :, 0].tolist() == [255, 0]
+
+
+def test_the_preview_in_a_cameras_raw_file_is_not_taken_for_the_photo():
+    dng = encoded(PHOTO, "TIFF", tiffinfo={254: 1, 330: 8})  # marked as reduced, with the real data in a SubIFD
+    tiff = encoded(PHOTO, "TIFF", compression="tiff_lzw")
+    assert [decode(data).kind for data in (dng, tiff[:8] + b"CR\2\0" + tiff[12:])] == ["preview_only"] * 2

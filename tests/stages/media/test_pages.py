@@ -3,16 +3,19 @@
 import io
 
 import numpy as np
+import pikepdf
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
 from reportlab.pdfbase.pdfdoc import PDFArray, PDFDictionary, PDFStream
 from reportlab.pdfgen.canvas import Canvas
 
+from stages.core.meter import Meter
 from tests.support.chats import picture
 from tests.support.documents import write_pdf
 from tests.support.echo import stored, write_jsonl
+from tests.support.images import decode
 from tests.support.outputs import write_output
 
 PROMPT = {"user": "Convert this page."}
@@ -59,13 +62,10 @@ def test_documents_that_cannot_be_read_fail_their_own_rows(tmp_path):
     (folder := tmp_path / "in").mkdir()
     write_pdf(folder / "locked.pdf", 2, encrypt="password")
     (folder / "cut.pdf").write_bytes(write_pdf(folder / "good.pdf", 1).read_bytes()[:300])
-    huge = Canvas(str(folder / "huge.pdf"), pagesize=(14000, 14000))
-    huge.showPage()
-    huge.save()
     write_output(folder, tmp_path / "out", {}, prompt=PROMPT)
     assert list(stored(tmp_path / "out")) == ["good.pdf#page=1"]
     errors = {key: row["error"] for key, row in stored(tmp_path / "out", "errors").items()}
-    assert errors == {"locked.pdf": "encrypted_pdf", "cut.pdf": "broken_pdf", "huge.pdf#page=1": "too_large"}
+    assert errors == {"locked.pdf": "encrypted_pdf", "cut.pdf": "broken_pdf"}
 
 
 def test_a_cell_must_say_which_page_it_means(tmp_path):
@@ -104,3 +104,65 @@ def test_an_xfa_form_fails_unless_it_has_real_pages(tmp_path, dynamic):
     page.save()
     write_output(tmp_path / "a.pdf", tmp_path / "out", {}, prompt=PROMPT)
     assert ["XFA" in row["message"] for row in stored(tmp_path / "out", "errors").values()] == [True] * dynamic
+
+
+def edited_pdf(path, page=None, catalog=None, attached=None, relationship="/Unspecified"):
+    """One page of `write_pdf`, with more entries."""
+    with pikepdf.open(write_pdf(path, 1), allow_overwriting_input=True) as document:
+        for holder, entries in ((document.pages[0].obj, page), (document.Root, catalog)):
+            for key, value in (entries or {}).items():
+                holder[f"/{key}"] = value
+        if attached:
+            document.attachments[attached] = path.read_bytes()
+            document.attachments[attached].obj.AFRelationship = pikepdf.Name(relationship)
+        document.save(object_stream_mode=pikepdf.ObjectStreamMode.generate)  # so that no key stands in plain text
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("page", "size"),
+    [
+        ({"MediaBox": [0, 0, 8.5, 11], "UserUnit": 72}, (1224, 1584)),
+        ({"UserUnit": 0.5, "Rotate": 90}, (200, 100)),
+        ({"UserUnit": 2, "CropBox": [10, 10, 60, 40]}, (200, 120)),
+        ({"UserUnit": -1}, (200, 400)),
+    ],
+)
+def test_a_page_has_the_size_that_its_box_and_its_unit_give(tmp_path, page, size):
+    shown = decode(edited_pdf(tmp_path / "a.pdf", page))
+    assert (shown.shape[1::-1], np.unique(shown).tolist()) == (size, [13])
+
+
+@pytest.mark.parametrize(("most", "size"), [(80_000, (200, 400)), (79_999, (100, 200)), (1, (1, 1))])
+def test_a_page_with_too_many_pixels_is_rendered_at_a_size_that_fits(tmp_path, most, size):
+    shown = decode(write_pdf(tmp_path / "a.pdf", 1).read_bytes(), meter := Meter(), max_pixels=most)
+    assert shown.shape[1::-1] == size
+    assert ["decode.pdf_dpi" in notice for notice in meter.take().notices] == [True] * (most < 80_000)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"attached": "bill.pdf", "catalog": {"Collection": {}}}, "pdf_portfolio"),
+        ({"attached": "bill.pdf", "relationship": "/EncryptedPayload"}, "encrypted_pdf"),
+        ({"attached": "MicrosoftIRMServices Protected PDF.pdf"}, "encrypted_pdf"),
+        ({"attached": "invoice.xml", "relationship": "/Alternative"}, None),
+        ({"catalog": {"Collection": {}}}, None),
+    ],
+)
+def test_a_cover_is_not_read_in_place_of_what_it_covers(tmp_path, options, kind):
+    in_a_cell = decode(edited_pdf(tmp_path / "a.pdf", **options))
+    write_pdf(tmp_path / "b.pdf", 1)
+    write_output(tmp_path, tmp_path / "out", {}, prompt=PROMPT)
+    assert [row["error"] for row in stored(tmp_path / "out", "errors").values()] == [kind] * bool(kind)
+    assert getattr(in_a_cell, "kind", None) == kind
+
+
+@pytest.mark.parametrize("mark", [{254: 1}, {255: 2}])
+def test_a_thumbnail_is_no_page_of_a_tiff(tmp_path, mark):
+    thumbnail, page = picture(1, (8, 6)), picture(2)
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "a.tif", new=True) as file:
+        for frame, tags in ((thumbnail, mark), (page, {})):
+            frame.save(file, "TIFF", tiffinfo=tags)
+            file.newFrame()
+    assert np.array_equal(decode((tmp_path / "a.tif").read_bytes()), page)

@@ -2,11 +2,11 @@
 
 import io
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageFilter
+from PIL import Image, ImageCms
 
 from stages.core.request import Array
 
@@ -17,7 +17,7 @@ _PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _LINEAR, _PQ, _HLG = 8, 16, 18
 _WHITE_NITS, _PEAK_NITS = 203, 1000  # paper white and the nominal display of ITU-R BT.2408
 _KNEE = 0.5  # of white: light above it is compressed, to make room for highlights
-_TABLE_SIDE = 52  # every fifth level
+_ROWS_AT_ONCE = 16  # so that their floats stay in the cache
 _TO_SRGB_PRIMARIES = {
     9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],  # BT.2020
     12: [[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]],  # Display P3
@@ -42,7 +42,7 @@ def from_profile(profile: bytes, mode: str) -> Conversion | None:
 
 def from_code_points(points: CodePoints) -> Conversion | None:
     """None for the usual curves, which viewers show as sRGB."""
-    return partial(_look_up, points) if points.transfer in (_LINEAR, _PQ, _HLG) else None
+    return partial(_from_curve, points) if points.transfer in (_LINEAR, _PQ, _HLG) else None
 
 
 def on_white(image: Image.Image, convert: Conversion | None = None) -> Image.Image:
@@ -73,21 +73,24 @@ def _from_profile(profile: bytes, image_mode: str) -> Conversion | None:
     return convert if mode == "CMYK" or np.abs(grey - _MID_GREY).max() > _LEEWAY else None
 
 
-def _look_up(points: CodePoints, image: Image.Image) -> Image.Image:
-    if points.transfer == _LINEAR:  # too steep near black for a coarse table
-        return image.convert("RGB").point((255 * _srgb(np.arange(256) / 255)).round().tolist() * 3)
-    return image.convert("RGB").filter(_tone_map(points))
+def _from_curve(points: CodePoints, image: Image.Image) -> Image.Image:
+    if points.transfer == _LINEAR:
+        return image.convert("RGB").point(_srgb(np.arange(256) / 255).tolist() * 3)
+    pixels = np.array(image.convert("RGB"))
+    for top in range(0, image.height, _ROWS_AT_ONCE):
+        rows = pixels[top : top + _ROWS_AT_ONCE]
+        rows[:] = _tone_mapped(points, rows)
+    return Image.fromarray(pixels)
 
 
-@cache
-def _tone_map(points: CodePoints) -> ImageFilter.Color3DLUT:
-    signal = np.moveaxis(np.indices([_TABLE_SIDE] * 3)[::-1], 0, -1) / (_TABLE_SIDE - 1)  # [blue, green, red, 3]
+def _tone_mapped(points: CodePoints, pixels: Array) -> Array:
+    signal = np.moveaxis(pixels, -1, 0).reshape(3, -1).astype(np.float32, order="C") / 255  # [3, pixels]
     light = (_pq_nits(signal) if points.transfer == _PQ else _hlg_nits(signal)) / _WHITE_NITS
-    light = (light @ np.transpose(_TO_SRGB_PRIMARIES.get(points.primaries, np.eye(3)))).clip(0)
-    brightest = light.max(-1, keepdims=True).clip(_KNEE)  # all three are scaled alike, which keeps the hue
+    light = (np.array(_TO_SRGB_PRIMARIES.get(points.primaries, np.eye(3)), np.float32) @ light).clip(0)
+    brightest = light.max(0).clip(_KNEE)  # all three are scaled alike, which keeps the hue
     over = (brightest - _KNEE) / (1 - _KNEE)
     light *= (_KNEE + (1 - _KNEE) * over / (1 + over)) / brightest
-    return ImageFilter.Color3DLUT(_TABLE_SIDE, _srgb(light).astype(np.float32))
+    return _srgb(light).T.reshape(pixels.shape)
 
 
 def _pq_nits(signal: Array) -> Array:
@@ -99,8 +102,9 @@ def _pq_nits(signal: Array) -> Array:
 def _hlg_nits(signal: Array) -> Array:
     """ITU-R BT.2100, table 5."""
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    return np.asarray(_PEAK_NITS * scene * (scene @ [0.2627, 0.678, 0.0593])[..., None] ** 0.2)
+    return np.asarray(_PEAK_NITS * scene * (np.array([0.2627, 0.678, 0.0593], np.float32) @ scene) ** 0.2)
 
 
 def _srgb(light: Array) -> Array:
-    return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return (255 * signal).round().astype(np.uint8)

@@ -6,7 +6,6 @@ from typing import IO, Any
 
 from stages.core.errors import RowError
 
-_DEEPEST_TREE = 64
 _MOST_NAMES = 3  # in a message
 _RIGHTS_MANAGED = "MicrosoftIRMServices Protected PDF.pdf"  # the payload of a wrapper that is older than PDF 2.0
 
@@ -39,12 +38,5 @@ def _refuse_cover(document: Any) -> None:
         )
 
 
-def _unit(node: Any) -> float:
-    import pikepdf
-
-    for _ in range(_DEEPEST_TREE):
-        if isinstance(unit := node.get("/UserUnit"), int | Decimal) and unit > 0:
-            return float(unit)
-        if not isinstance(node := node.get("/Parent"), pikepdf.Dictionary):
-            break
-    return 1
+def _unit(page: Any) -> float:
+    return float(unit) if isinstance(unit := page.get("/UserUnit"), int | Decimal) and unit > 0 else 1

@@ -7,7 +7,7 @@ from typing import IO
 
 from PIL import Image
 
-from stages.media.colour import CodePoints
+from stages.media.colours.srgb import CodePoints
 
 _BMP_V5_HEADER_BYTES = 124
 _BMP_FILE_HEADER_BYTES = 14

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from stages.core.errors import RowError
 from stages.core.request import Array
-from stages.media.colour import CodePoints, from_code_points, on_white
+from stages.media.colours.srgb import CodePoints, from_code_points, on_white
 
 _MOST_STRETCH = 8  # beyond this, a pixel's shape is taken for a mistake
 _DOLBY_VISION_TAGS = ("dvh1", "dvhe")

@@ -1,0 +1,1 @@
+"""When a player shows each frame of a clip, and how."""

@@ -1,0 +1,1 @@
+"""From the samples in a file to 8-bit sRGB."""

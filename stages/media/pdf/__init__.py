@@ -1,0 +1,1 @@
+"""Checks on a PDF, for what PDFium passes over in silence."""
