@@ -18,6 +18,7 @@ from stages.core.record import Box, Record
 from stages.core.request import Array
 from stages.core.units import MIB
 from stages.io.address import redact_address
+from stages.media.boxes import clean_aperture
 from stages.media.colours.levels import has_16_bit_colour, take_low_bytes, to_8_bits
 from stages.media.colours.srgb import Conversion, UnusableProfileError, from_code_points, from_profile, on_white
 from stages.media.colours.tags import code_points, icc_profile
@@ -103,10 +104,11 @@ class Decode:
             pixels = self._grey_in_8_bits(image, full_range=bool(convert))
         else:  # a profile that is applied says what each level means, so the levels are not stretched
             pixels = self._deep_colour(image, stream, page) if deep and not convert else image
+        pixels = pixels.crop(aperture) if (aperture := clean_aperture(image, stream)) else pixels
         pixels = _upright(_white_around(on_white(pixels, convert), box), turn := self._orientation(image))
         pixels = pixels.resize(size, Image.Resampling.BILINEAR) if size else pixels
         plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data and turn in (None, 1)
-        if plain and not (deep or convert or size or box or animated):
+        if plain and not (deep or convert or size or box or aperture or animated):
             pixels.format = image.format  # any reader would find these same pixels
         else:  # or an orientation or a profile would act on them a second time
             pixels.format, pixels.info = None, {}

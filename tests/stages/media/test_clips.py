@@ -3,16 +3,19 @@
 import io
 import random
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
 import pytest
 from av.stream import Disposition
+from transformers import Qwen3VLVideoProcessor
 
 from stages.core.conversation import Message, VideoPart
 from stages.core.errors import RowError
 from stages.core.meter import Meter
 from stages.core.record import Picture, Record
+from stages.engines.transformers.processing.videos import VideoProcessing
 from stages.media.frames import FramesAsImages
 from stages.media.video import VideoOptions, read_frames
 
@@ -165,3 +168,11 @@ def test_a_clip_that_cannot_be_shown_says_why():
     for tag, cause in ((b"dvhe", "Dolby Vision"), (b"zzzz", "no decoder")):
         with pytest.raises(RowError, match=cause):
             shown(hevc.replace(b"hev1", tag))
+
+
+def test_a_models_own_processor_also_spreads_its_frames_over_time():
+    data = clip([flat(0)] * 61 + [flat(255)] * 6, ticks=[*range(60), *range(60, 601, 90)], max_b_frames=0)
+    sample = partial(Qwen3VLVideoProcessor().sample_frames, fps=1)
+    frames, told = VideoProcessing(None, VideoOptions(), 10**9)._read(Picture(data=data), sample)
+    assert told.timestamps == pytest.approx(np.linspace(0, 20, 20), abs=0.05)
+    assert (frames.mean((1, 2, 3)) > 128).tolist() == [time >= 5 for time in told.timestamps]

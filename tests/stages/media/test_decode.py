@@ -233,3 +233,15 @@ def test_the_preview_in_a_cameras_raw_file_is_not_taken_for_the_photo():
     dng = encoded(PHOTO, "TIFF", tiffinfo={254: 1, 330: 8})  # marked as reduced, with the real data in a SubIFD
     tiff = encoded(PHOTO, "TIFF", compression="tiff_lzw")
     assert [decode(data).kind for data in (dng, tiff[:8] + b"CR\2\0" + tiff[12:])] == ["preview_only"] * 2
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_an_avif_is_cut_to_its_clean_aperture(orientation):
+    """Pillow writes none, so one takes the place of a profile of the same length."""
+    (exif := Image.Exif())[0x0112] = orientation
+    data = bytearray(encoded(PHOTO, "AVIF", icc_profile=bytes(28), exif=exif, quality=100))
+    at, links = data.index(b"colrprof"), data.index(b"ipma") + 15
+    data[at : at + 36] = b"clap" + struct.pack(">8i", 20, 1, 20, 2, -4, 1, 3, 1)  # its size, and its centre's offset
+    data[links + 3] |= 0x80  # the fourth property is essential
+    expected = np.rot90(np.asarray(PHOTO)[14:24, 10:30], -(orientation == 6))
+    assert np.abs(decode(bytes(data)) - expected).mean() < 4
