@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, BinaryIO, cast
 
 from stages.core.errors import RowError
 
@@ -16,7 +16,7 @@ def checked_unit(stream: IO[bytes], index: int | None) -> float | None:
 
     stream.seek(0)
     try:
-        with pikepdf.open(stream, inherit_page_attributes=False) as document:
+        with pikepdf.open(cast(BinaryIO, stream), inherit_page_attributes=False) as document:
             _refuse_cover(document)
             return 1 if index is None else _unit(document.pages[index].obj)
     except (pikepdf.PdfError, pikepdf.PasswordError, IndexError):
