@@ -9,6 +9,7 @@ from pipeline.sources.openai_batch import is_request, unpack_request
 from pipeline.sources.options import ReadOptions
 from pipeline.sources.readers.json_rows import too_deep
 from pipeline.sources.row import File, Row
+from stages.chat.cells import folded
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 _NUMBERED = re.compile(r"image_?\d+")
@@ -16,14 +17,11 @@ _NUMBERED = re.compile(r"image_?\d+")
 
 class Columns:
     def __init__(self, reading: ReadOptions, file: File, from_tar: bool) -> None:
-        options = self._options = reading.input
+        self._options = reading.input
         self._generation = reading.generation
         self._from_tar = from_tar
         self._metadata = is_metadata(file.name)
-        chats = [options.messages] if options.messages else ["messages", "conversations"]
-        self._texts = {options.id_column or "id", *chats, *reading.named_columns}
-        clips = options.video_columns(["videos", "video"])
-        self._wanted = frozenset({*self._texts, *(options.image_columns([]) or ["images", "image"]), *clips})
+        self._texts, self._wanted = reading.text_columns, reading.wanted_columns
 
     def __call__(self, row: Row) -> None:
         if not _within(row.columns, self._options.max_nesting):
@@ -41,19 +39,15 @@ class Columns:
 @lru_cache(maxsize=64)
 def _renames(names: tuple[str, ...], wanted: frozenset[str], metadata: bool) -> dict[str, str]:
     """A name in another case or with other spacing stands for a wanted one, where it alone does."""
-    absent = {_folded(name): name for name in wanted if name not in names}
+    absent = {folded(name): name for name in wanted if name not in names}
     claims: dict[str, list[str]] = {}
     for name in names:
-        folded = _folded(name)
-        if metadata and (match := _FILE_NAME.fullmatch(folded)):  # as `datasets` reads an image folder
+        plain = folded(name)
+        if metadata and (match := _FILE_NAME.fullmatch(plain)):  # as `datasets` reads an image folder
             claims.setdefault(match[1] or f"image{match[2]}", []).append(name)
-        elif name not in wanted and (folded in absent or _NUMBERED.fullmatch(folded)):
-            claims.setdefault(absent.get(folded, folded), []).append(name)
+        elif name not in wanted and (plain in absent or _NUMBERED.fullmatch(plain)):
+            claims.setdefault(absent.get(plain, plain), []).append(name)
     return {found[0]: name for name, found in claims.items() if len(found) == 1 and name not in names}
-
-
-def _folded(name: str) -> str:
-    return "_".join(name.casefold().split())
 
 
 def _within(columns: dict[str, Any], levels: int) -> bool:

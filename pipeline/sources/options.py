@@ -24,6 +24,7 @@ class InputOptions(ColumnOptions):
     shard: str | None = None
     trust_images: bool = False
     limit: int | None = Field(None, ge=1)
+    encoding: str | None = None
     delimiter: str | None = Field(None, pattern=r'^[^"\r\n]$')
     quotes: bool = True
     header: list[str] | None = Field(None, min_length=1)
@@ -38,6 +39,16 @@ class InputOptions(ColumnOptions):
         if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
             raise ValueError("must be like 3/16: a part, counted from 0, and the number of parts")
         return shard
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            if encoding is not None:
+                "a".encode(encoding)
+        except (LookupError, UnicodeError):
+            raise ValueError("must be an encoding that Python knows, such as utf-8, utf-16 or cp1252") from None
+        return encoding
 
     @property
     def paths(self) -> list[str]:
@@ -70,3 +81,14 @@ class ReadOptions:
         """The input's columns that sections other than `input` name."""
         named = self.prompt.columns() - {"row"} | self.kept_columns.keys() | self.filter_columns
         return named - set(self.mode.reads) | set(self.also_named)
+
+    @property
+    def text_columns(self) -> set[str]:
+        """Those that the job looks for, other than its images and clips."""
+        chats = [self.input.messages] if self.input.messages else ["messages", "conversations"]
+        return {self.input.id_column or "id", *chats, *self.named_columns}
+
+    @property
+    def wanted_columns(self) -> frozenset[str]:
+        images = self.input.image_columns([]) or ["images", "image"]
+        return frozenset({*self.text_columns, *images, *self.input.video_columns(["videos", "video"])})

@@ -15,6 +15,7 @@ from pipeline.sources.options import ReadOptions
 from pipeline.sources.python_values import as_cell
 from pipeline.sources.row import File, Row, Shard
 from pipeline.sources.table import FORMATS
+from stages.chat.cells import UserRow
 from stages.core.errors import RowError, UsageError, first_line
 from stages.core.user_code import UserCode
 from stages.io.address import redact, redact_address, redact_widely
@@ -43,7 +44,7 @@ class Arrange:
     def _transformed(self, row: Row, code: UserCode) -> None:
         function, before = _built(code), row.columns
         with code.failing_the_row():
-            if not isinstance(after := function(dict(before)), Mapping):
+            if not isinstance(after := function(UserRow(before)), Mapping):
                 raise RowError("user_code", f"{code.name} returned {type(after).__name__}, and not a row as a dict")
             row.columns = {str(name): as_cell(value) for name, value in after.items()}
         if (name := self._options.id_column) in before:

@@ -24,6 +24,7 @@ class File:
     stamp: str = ""  # changes with the content, for an object that a store has listed
     partition: tuple[tuple[str, Any], ...] = ()  # columns that all of its rows have, and that it does not hold
     deleted: bytes = b""  # a bit for each row, which is set if its table has deleted the row
+    encoding: str | None = None  # of a text that is read in spans
     span: tuple[int, int] | None = None  # the part to read: rows of a parquet file, or bytes of a file of lines
     lines_before: int = 0  # the span
 

@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 from pipeline.sources.listing import stamp_of
 from pipeline.sources.options import InputOptions
 from pipeline.sources.readers.json_rows import holds_lines
+from pipeline.sources.readers.text import opened
+from pipeline.sources.readers.urls import holds_urls
 from pipeline.sources.row import CODECS, File, Shard
 from pipeline.sources.table import FORMATS
 from stages.core.errors import UsageError, first_line
@@ -38,8 +40,11 @@ def split(shard: Shard, options: InputOptions) -> list[Shard]:
         if shard.format == "parquet" and size:
             spans = list(_row_spans(file))
         elif size > SPAN_BYTES and _is_plain_lines(shard, options):
-            spans = [(start, min(start + SPAN_BYTES, size)) for start in range(0, size, SPAN_BYTES)]
-    except (OSError, pa.ArrowException) as error:
+            with opened(file, options.encoding) as text:
+                file = replace(file, encoding=text.encoding)
+            if b"\n".decode(text.encoding, "ignore") == "\n":  # in UTF-16, that byte is also half of other letters
+                spans = [(start, min(start + SPAN_BYTES, size)) for start in range(0, size, SPAN_BYTES)]
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         name = redact_address(file.address)
         raise UsageError(f"cannot read {name} as {shard.format}: {redact(first_line(error))}") from None
     return [Shard(shard.format, [replace(file, span=span)]) for span in spans] if len(spans) > 1 else [shard]
@@ -58,7 +63,9 @@ def _stamped(file: File) -> File:
 def _is_plain_lines(shard: Shard, options: InputOptions) -> bool:
     if (file := shard.files[0]).name.rpartition(".")[2].lower() in CODECS:
         return False
-    return shard.format == "urls" or (shard.format in ("jsonl", "json") and holds_lines(file, options))
+    if shard.format == "urls":
+        return holds_urls(file, options)
+    return shard.format in ("jsonl", "json") and holds_lines(file, options)
 
 
 def _row_spans(file: File) -> Iterator[tuple[int, int]]:

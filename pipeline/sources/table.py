@@ -39,7 +39,7 @@ FORMATS = {
         starts=lambda head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")) and not _is_tar(head),
         priority=2,
     ),
-    "urls": SourceFormat("pipeline.sources.readers.text:read_urls", _or_compressed("txt"), priority=3),
+    "urls": SourceFormat("pipeline.sources.readers.urls:read_urls", _or_compressed("txt"), priority=3),
     "parquet": SourceFormat(
         "pipeline.sources.readers.parquet:read_parquet",
         ("parquet", "pq"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.sources.options import InputOptions
 from pipeline.sources.readers.json_stream import Items
-from pipeline.sources.readers.text import fault_in, opened
+from pipeline.sources.readers.text import encoding_note, fault_in, opened
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError
 
@@ -20,7 +20,10 @@ _ADDRESS_KEYS = ("file_name", "coco_url")
 def is_coco(file: File, start: str, options: InputOptions) -> bool:
     """By its first image. A row of JSONL can have a list called `images` too, but of other things."""
     if _FIRST_KEY.match(start):
-        with opened(file) as text, suppress(ValueError, RecursionError):  # as JSON of rows, its fault is told
+        with (
+            opened(file, options.encoding) as text,
+            suppress(ValueError, RecursionError),
+        ):  # as JSON of rows, its fault is told
             for key, item in Items(text, options.max_line_length).by_key():
                 if key == "images":
                     image = json.loads(item)
@@ -31,8 +34,9 @@ def is_coco(file: File, start: str, options: InputOptions) -> bool:
 def read_coco(file: File, options: InputOptions) -> Iterator[Row]:
     with closing(sqlite3.connect("", check_same_thread=False)) as index:  # a temporary file, so memory stays flat
         index.execute("create table items (kind, owner, item)")
-        with opened(file) as text:
-            index.executemany("insert into items values (?, ?, ?)", _items(Items(text, options.max_line_length)))
+        with opened(file, options.encoding) as text:
+            notices, items = encoding_note(file, text), Items(text, options.max_line_length)
+            index.executemany("insert into items values (?, ?, ?)", _items(items, text.encoding))
         index.execute("create index by_owner on items (kind, owner)")
 
         def of(kind: str, owner: Any) -> list[dict[str, Any]]:
@@ -41,7 +45,7 @@ def read_coco(file: File, options: InputOptions) -> Iterator[Row]:
 
         owners = "select owner from items where kind = 'images'"
         (strays,) = index.execute(f"select count(*) from items where kind = 'annotations' and owner not in ({owners})")
-        notices = (f"{strays[0]:,} annotation(s) in {file.name} name no image of it.",) * bool(strays[0])
+        notices += (f"{strays[0]:,} annotation(s) in {file.name} name no image of it.",) * bool(strays[0])
         images = index.execute("select owner, item from items where kind = 'images' order by rowid")
         for number, (owner, item) in enumerate(images, 1):
             columns, annotations = json.loads(item), of("annotations", owner)
@@ -57,10 +61,10 @@ def read_coco(file: File, options: InputOptions) -> Iterator[Row]:
             yield row
 
 
-def _items(items: Items) -> Iterator[tuple[str, str, str]]:
+def _items(items: Items, encoding: str) -> Iterator[tuple[str, str, str]]:
     for kind, item in items.by_key():
         if kind in ("images", "annotations", "categories"):
-            if fault := fault_in(item):
+            if fault := fault_in(item, encoding):
                 raise ValueError(f"one of its {kind} {fault}")
             if not isinstance(fields := json.loads(item), dict):
                 raise ValueError(f"one of its {kind} is not an object")

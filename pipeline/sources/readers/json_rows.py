@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pipeline.sources.options import InputOptions, ReadOptions
 from pipeline.sources.readers.coco import is_coco, read_coco
 from pipeline.sources.readers.json_stream import Items
-from pipeline.sources.readers.text import fault_in, line_rows, opened
+from pipeline.sources.readers.text import encoding_note, fault_in, line_rows, opened
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError
+
+_COMMENTS = ("#", "//", "```")
 
 
 def read_json(file: File, reading: ReadOptions) -> Iterator[Row]:
@@ -18,12 +20,20 @@ def read_json(file: File, reading: ReadOptions) -> Iterator[Row]:
     if layout == "coco":
         yield from read_coco(file, options)
         return
-    with opened(file) as text:
+    with opened(file, options.encoding) as text:
         if layout == "items":
             for number, item in enumerate(Items(text, options.max_line_length), 1):
-                yield _parsed(item, Row(file, f"{file.name}#row={number}"), options)
+                row = Row(file, f"{file.name}#row={number}", notices=encoding_note(file, text))
+                if fault := fault_in(item, text.encoding):
+                    row.error = RowError("bad_text", f"{row.place} {fault}")
+                yield row if row.error else _parsed(item, row, options)
         else:
+            comments: tuple[str, ...] = ()
             for row, line in line_rows(file, text, options.max_line_length):
+                if line.startswith(_COMMENTS):
+                    comments = (f"The lines of {file.name} that start with #, // or ``` are not rows.",)
+                    continue
+                row.notices += comments
                 yield row if row.error else _parsed(line, row, options)
 
 
@@ -33,7 +43,7 @@ def holds_lines(file: File, options: InputOptions) -> bool:
 
 def _layout(file: File, options: InputOptions) -> str:
     """The content decides, since .json files often hold lines, and .jsonl files sometimes an array."""
-    with opened(file) as text:
+    with opened(file, options.encoding) as text:
         start = text.read(4096).lstrip()
     if is_coco(file, start, options):
         return "coco"
@@ -50,8 +60,6 @@ def _parsed(text: str, row: Row, options: InputOptions) -> Row:
     else:
         if not isinstance(columns, dict):
             row.error = RowError("bad_json", f"{row.place} is not a JSON object")
-        elif fault := fault_in(text):
-            row.error = RowError("bad_text", f"{row.place} {fault}")
         else:
             if isinstance(columns.get(name := options.id_column), float):  # keep 1e5 or 1.10 to the letter
                 columns[name] = json.loads(text, parse_float=str, parse_constant=lambda _: None)[name]

@@ -1,28 +1,54 @@
-"""Text files, line by line, and the plainest of them: a list of URLs."""
+"""Text files, decoded and line by line."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, TextIO
 
-from pipeline.sources.options import ReadOptions
+import chardet
+
 from pipeline.sources.row import File, Row
 from stages.core.errors import RowError
 from stages.core.units import MIB
 
+_SAMPLE = 2**18  # bytes
+# Unicode, and the code pages in which Windows saves text.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"),
+)
+
 
 @contextmanager
-def opened(file: File) -> Iterator[TextIO]:
-    """A byte that is not UTF-8 comes through as a surrogate, and so fails its own row alone."""
+def opened(file: File, encoding: str | None) -> Iterator[TextIO]:
+    """A byte that the encoding lacks comes through as a surrogate, and so fails its own row alone."""
     with file.open() as stream:
-        part = io.BufferedReader(_Span(stream, *file.span), MIB) if file.span else stream
-        with io.TextIOWrapper(part, encoding="utf-8-sig", errors="surrogateescape") as text:
+        # The inner reader gathers short reads, so that the sample is the same each time.
+        raw: Any = _Span(stream, *file.span) if file.span else io.BufferedReader(stream)  # type: ignore[type-var]
+        part = io.BufferedReader(raw, _SAMPLE)
+        start = part.peek(_SAMPLE)
+        found = (
+            file.encoding
+            or encoding
+            or chardet.detect(start, max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+        )
+        name = codecs.lookup(found or "utf-8").name
+        if start.startswith(mark := "\ufeff".encode(name, "ignore")):
+            part.read(len(mark))
+        with io.TextIOWrapper(part, encoding=name, errors="surrogateescape") as text:
             yield text
+
+
+def encoding_note(file: File, text: TextIO) -> tuple[str, ...]:
+    if text.encoding.startswith("utf-8"):
+        return ()
+    return (f"{file.name} is read as {text.encoding}. If its letters come out wrong, set input.encoding.",)
 
 
 def count_lines(file: File) -> int:
     """Of its span, as a reader counts them."""
-    with opened(file) as text:
+    with opened(file, file.encoding) as text:
         return sum(chunk.count("\n") for chunk in iter(lambda: text.read(MIB), ""))
 
 
@@ -65,14 +91,14 @@ def lines_of(text: TextIO, limit: int) -> Iterator[str | None]:
             line = text.readline(MIB)
 
 
-def fault_in(text: str) -> str | None:
+def fault_in(text: str, encoding: str) -> str | None:
     """Why it cannot be used, as the end of a sentence."""
     try:
         if not text.isascii():
             text.encode()
     except UnicodeEncodeError:
-        return "is not UTF-8 text; save the file as UTF-8"
-    return "holds a NUL character; remove it or, if this is UTF-16, save the file as UTF-8" if "\0" in text else None
+        return f"is not {encoding.removesuffix('-sig')} text; set input.encoding, or save the file as UTF-8"
+    return "holds a NUL character; remove it or, if this is UTF-16, set input.encoding" if "\0" in text else None
 
 
 def too_long(limit: int) -> str:
@@ -81,20 +107,13 @@ def too_long(limit: int) -> str:
 
 def line_rows(file: File, text: TextIO, limit: int) -> Iterator[tuple[Row, str]]:
     """A row for each line that is not blank, failed already if the line cannot be used."""
+    notices = encoding_note(file, text)
     for number, line in enumerate(lines_of(text, limit), file.lines_before + 1):
-        row = Row(file, f"{file.name}#line={number}")
+        row = Row(file, f"{file.name}#line={number}", notices=notices)
         if line is None:
             row.error = RowError("too_large", f"{row.place} {too_long(limit)}")
         elif not (line := line.strip().lstrip("\ufeff")):  # files that were joined keep their byte-order marks
             continue
-        elif fault := fault_in(line):
+        elif fault := fault_in(line, text.encoding):
             row.error = RowError("bad_text", f"{row.place} {fault}")
         yield row, line or ""
-
-
-def read_urls(file: File, reading: ReadOptions) -> Iterator[Row]:
-    with opened(file) as text:
-        for row, line in line_rows(file, text, reading.input.max_line_length):
-            if not line.startswith("#"):
-                row.columns = {} if row.error else {"image": line}
-                yield row

@@ -6,6 +6,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from stages.chat.cells import UserRow
 from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
 from stages.core.record import Record, Reply
@@ -19,9 +20,9 @@ class WholeRow:
     name = "preprocess"
 
     def __call__(self, record: Record) -> None:
-        row = {"id": record.id} | (record.columns or {})
-        if record.images:  # copies, since the decoder's cache keeps its own
-            row["images"] = [picture.pixels.copy() for picture in record.images if picture.pixels]
+        row = UserRow({"id": record.id} | (record.columns or {}))
+        # Copies, since the decoder's cache keeps its own.
+        row["images"] = [picture.pixels.copy() for picture in record.images if picture.pixels]
         record.request, record.columns = Request(record.id, [], GenerationOptions(), payload=row), None
 
 

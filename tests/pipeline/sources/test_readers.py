@@ -60,11 +60,8 @@ def test_a_workbook_with_a_title_several_sheets_dates_and_formulas(tmp_path):
         sheet.append(cells)
     sheet["A3"].number_format = "000"
     book.save(path)
-    with pytest.raises(UsageError, match=r"input\.sheet .*: Sheet, Rows"):
-        read(path)
-    with pytest.raises(UsageError, match=r"input\.skip_lines"):
-        read(path, input={"sheet": "Rows"})
-    records = read(path, input={"sheet": "Rows", "skip_lines": 1})
+    records = read(path)
+    assert read(path, input={"sheet": "Rows", "skip_lines": 1}).keys() == records.keys()
     assert json.loads(records["007"].input) == {"question": "q", "day": "2026-01-02"}
     assert "C4 of a.xlsx is a formula with no saved value" in records["8"].failure.message
     with pytest.raises(UsageError, match=r"input\.max_line_length"):

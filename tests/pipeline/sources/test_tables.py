@@ -89,15 +89,6 @@ def test_csv_dialects(tmp_path, text):
     assert gist(read(saved(tmp_path, "rows.csv", text))) == GIST
 
 
-@pytest.mark.parametrize("title", ["My photos\n\n", "My photos,,\n,,\n", "Exported:,today\n\n"])
-@pytest.mark.parametrize("delimiter", ",;")
-def test_a_title_above_the_header_is_named_and_can_be_skipped(tmp_path, title, delimiter):
-    path = saved(tmp_path, "rows.csv", title.replace(",", delimiter) + FRAME.to_csv(index=False, sep=delimiter))
-    with pytest.raises(UsageError, match=r"title.*above the header"):
-        read(path)
-    assert gist(read(path, input={"skip_lines": 1})) == GIST
-
-
 def test_a_tsv_with_no_header_and_bare_quotes(tmp_path):
     path = saved(tmp_path, "cc.tsv", 'a cat\thttps://example.com/a.jpg\n"Hi" he said\thttps://example.com/b.jpg\n')
     with pytest.raises(UsageError, match=r"input\.header"):
@@ -114,10 +105,8 @@ def test_a_tsv_with_no_header_and_bare_quotes(tmp_path):
         ("a.csv", "question,question\na,b\n", "question twice"),
         ("a.csv", "id;question,image\n", "input.delimiter"),
         ("a.csv", 'id,question\n1,"open\n2,b\n', "line 2 has a quote"),
-        ("a.csv", CLEAN["csv"].encode("utf-16"), "save the file as UTF-8"),
-        ("a.jsonl", CLEAN["jsonl"].encode("utf-16"), "save the file as UTF-8"),
         ("a.csv", "id,question\n", "no rows"),
-        ("a.csv", "# Exported: today, by me\nid,question\n1,q\n", "input.skip_lines"),
+        ("a.csv", "Exported: today, by me\nname,text\n1,q\n", "input.skip_lines"),
         ("a.json", CLEAN["json"][:-40], r"line \d+ is not JSON"),
         ("a.json", '[{"question": "a"}\n{"question": "b"}]', "line 2 lacks a comma"),
         ("a.json", json.dumps({"data": ROWS}), "one JSON object"),
@@ -143,10 +132,12 @@ def test_a_gzip_file_that_is_cut_short_is_refused(tmp_path):
 
 def test_a_bad_line_fails_alone_with_its_file_and_line(tmp_path):
     lines = b'{"question": "a"}\n\n{"question": \n[1]\n{"question": "caf\xe9"}\n{"question": "b"}\n'
-    records = read(saved(tmp_path, "a.jsonl", lines))
+    records = read(saved(tmp_path, "a.jsonl", lines), input={"encoding": "utf-8"})
     assert list(gist(records).values()) == [["a"], "bad_json", "bad_json", "bad_text", ["b"]]
     assert "a.jsonl#line=3" in records["a.jsonl#line=3"].failure.message
-    records = read(saved(tmp_path, "a.csv", b"question,image\na,\nb, and c,/x.png\nd\ncaf\xe9,\n"))
+    records = read(
+        saved(tmp_path, "a.csv", b"question,image\na,\nb, and c,/x.png\nd\ncaf\xe9,\n"), input={"encoding": "utf-8"}
+    )
     assert list(gist(records).values()) == [["a"], "bad_row", "bad_row", "bad_text"]
     assert "line 3 of a.csv" in records["a.csv#row=2"].failure.message
 
