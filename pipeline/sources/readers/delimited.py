@@ -103,7 +103,7 @@ def _look_ahead(
             own = delimiter or _by_count(line, usual)[0][0]
             cells = next(csv.reader(chain([line], rest), delimiter=own, quoting=_quoting(options)))
             lines.append(Line(number, cells))
-            if len(lines) == LOOK_AHEAD:
+            if len(lines) == LOOK_AHEAD or (len(lines) > 4 and lines[-5].names_media):  # the rows have begun
                 break
     return taken, Head(lines, reading), delimiter
 

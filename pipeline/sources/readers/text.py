@@ -25,7 +25,7 @@ def opened(file: File, encoding: str | None) -> Iterator[TextIO]:
     """A byte that the encoding lacks comes through as a surrogate, and so fails its own row alone."""
     with file.open() as stream:
         # The inner reader gathers short reads, so that the sample is the same each time.
-        raw: Any = _Span(stream, *file.span) if file.span else io.BufferedReader(stream)  # type: ignore[type-var]
+        raw: Any = _Span(stream, *file.span) if file.span else io.BufferedReader(stream)
         part = io.BufferedReader(raw, _SAMPLE)
         start = part.peek(_SAMPLE)
         found = (
