@@ -41,9 +41,9 @@ class RecordMaker:
                 filter_by_columns(record, reading.filter, {"id": row_id} | row.columns)
             stage = self.compose.name
             self.compose(record, row.columns, root := self.root_of(row))
-            if (own := row.file.confined_to) is not None:
+            if (hosts := row.file.confined_to) is not None:
                 for picture in (one for one in record.media if one.address not in self._examples):
-                    picture.confined_to = (*own, root) if reading.input.image_root else own
+                    picture.confined_to = (*hosts, root) if reading.input.image_root else hosts
         except RowError as error:
             if stage != self.compose.name:
                 record.input = as_json(self.compose.other_columns(row.columns))
