@@ -12,7 +12,7 @@ import yaml
 from pipeline.export.chats import without_examples
 from pipeline.export.destination import Destination
 from pipeline.export.embedding import COLUMNS, Embedding
-from pipeline.export.markdown import fenced
+from pipeline.export.markdown_text import fenced
 from pipeline.export.table import Table, fitted
 from pipeline.store import schema
 from pipeline.store.manifest import Manifest, outdated_note

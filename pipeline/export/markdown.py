@@ -7,10 +7,10 @@ from typing import Any
 
 from pipeline.export import stored_images
 from pipeline.export.destination import Destination, Piece, file_name
-from pipeline.export.doctags import closed, without_loop
+from pipeline.export.doctags import blocks_in, is_doctags, without_loop
+from pipeline.export.markdown_text import fenced, markdown_of
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import Folder, Output
-from stages.core.errors import UsageError, first_line
 from stages.io.address import without_query
 from stages.media.content import content_of
 from stages.media.pages import pdf_page_text, split_page
@@ -24,10 +24,6 @@ _CAUSES = {"length": "it reached the token limit", "repetition": "the model fell
 
 
 def export_markdown(output: Output, destination: Destination) -> str:
-    try:
-        import docling_core  # noqa: F401
-    except ImportError:
-        raise UsageError("the markdown format needs docling-core: install panscan's `markdown` extra") from None
     return f"{destination.write_folder(_pieces(output)):,} document(s)"
 
 
@@ -56,10 +52,9 @@ def _piece(document: str, page: int, text: str) -> Piece:
 
 
 def _page(row: dict[str, Any], subject: str) -> str:
-    try:
-        text = _markdown(row["response"], row["finish_reason"])
-    except Exception as error:  # a model can write any DocTags at all
-        return _mark(f"{subject} failed: its DocTags cannot be converted ({first_line(error)})")
+    text = without_loop(row["response"]) if row["finish_reason"] == "repetition" else row["response"]
+    if is_doctags(text):  # or else it is another model's plain text or Markdown
+        text = markdown_of(blocks_in(text))
     if cause := _CAUSES.get(row["finish_reason"]):
         return f"{text}\n\n{_mark(f'{subject} is cut off: {cause}')}".lstrip()
     return text or _mark(f"{subject} gave no text")
@@ -79,24 +74,6 @@ def _text_layer(row: dict[str, Any], subject: str, manifest: Manifest) -> str:
         return ""
     heading = _mark(f"{subject}: the PDF's own text layer follows, which the model did not write")
     return f"\n\n{heading}\n\n" + fenced("text", text + "\n")
-
-
-def fenced(language: str, lines: str) -> str:
-    """A code block that nothing in `lines` can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", lines))])
-    return f"{fence}{language}\n{lines}{fence}"
-
-
-def _markdown(response: str, finish_reason: str) -> str:
-    from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
-
-    response = without_loop(response) if finish_reason == "repetition" else response
-    if "<doctag>" not in response and "<loc_" not in response:
-        return response  # another model's plain text or Markdown
-    tags = DocTagsDocument.from_doctags_and_image_pairs(
-        [response if finish_reason == "stop" else closed(response)], None
-    )
-    return DoclingDocument.load_from_doctags(tags).export_to_markdown().strip()
 
 
 def _mark(text: str) -> str:
