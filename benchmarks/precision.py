@@ -58,9 +58,9 @@ def pages(folder: Path, documents: Path | None) -> Iterator[dict[str, Any]]:
         yield row | {"answer": pdf_page_text(io.BytesIO(Path(row["image"]).read_bytes()), None)}
 
 
-def likeness(reply: str, references: list[str]) -> float:
+def likeness(response: str, references: list[str]) -> float:
     """1 less the share of characters that differ from the text layer's, with no tags and no white space."""
-    return Levenshtein.normalized_similarity(re.sub(r"<[^<>]*>|\s", "", reply), re.sub(r"\s", "", references[0]))
+    return Levenshtein.normalized_similarity(re.sub(r"<[^<>]*>|\s", "", response), re.sub(r"\s", "", references[0]))
 
 
 def run(work: str, rows: Path, mode: str) -> tuple[Output, float]:

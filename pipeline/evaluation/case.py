@@ -1,10 +1,14 @@
 """A row as the metrics see it."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from stages.chat.cells import as_text, structured
+
+OBJECT = "an object"
+_NESTED_LISTS = re.compile(r"\s*\[\s*[\[(][-+\d\s.,e()\[\]]*[\])]\s*\]\s*")  # of numbers, as a CSV file holds boxes
 
 
 class Case(NamedTuple):
@@ -18,6 +22,7 @@ class Case(NamedTuple):
     expected: dict[str, Any] | None = None  # a reference that is an object
     row: dict[str, Any] | None = None  # its columns, with each step's reply
     steps: dict[str, dict[str, Any]] | None = None  # what each made of it
+    flaw: str | None = None  # what the reference is, if it is not answers in words or numbers
 
 
 def references_in(cell: Any) -> list[str]:
@@ -29,3 +34,17 @@ def references_in(cell: Any) -> list[str]:
             texts = (as_text(item["answer"] if isinstance(item, dict) else item) for item in items)
             return [text for text in texts if text.strip()]
     return [as_text(cell)]
+
+
+def flaw_in(cell: Any) -> str | None:
+    """What the cell is, if it has none of those forms."""
+    try:
+        spelled = structured(cell)
+    except ValueError:
+        return "a printed numpy array, with no commas"
+    if isinstance(spelled, str):
+        return "a list of lists" if _NESTED_LISTS.fullmatch(spelled) else None
+    for item in spelled if isinstance(spelled, list) else [spelled]:
+        if isinstance(item.get("answer", item) if isinstance(item, dict) else item, dict | list | tuple):
+            return OBJECT if item is spelled else f"a list of {'objects' if isinstance(item, dict) else 'lists'}"
+    return None

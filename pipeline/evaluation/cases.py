@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from pipeline.evaluation.case import Case, references_in
+from pipeline.evaluation.case import Case, flaw_in, references_in
 from pipeline.evaluation.fields import expected_in
 from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.options import EvaluationOptions, judge_of
@@ -70,7 +70,8 @@ class Cases:
             raise UsageError(f"evaluation.options: in the row {row_id}, {error}") from None
         reply, failed, samples = row.get("response", ""), "response" not in row, row.get("responses") or ()
         whole = columns | {"references": references, "responses": list(samples)} if self._keeps_rows else None
-        return Case(row_id, reply, references, choices, groups, failed, samples, expected_in(cell, reply), whole, steps)
+        expected, flaw = expected_in(cell, reply), flaw_in(cell)
+        return Case(row_id, reply, references, choices, groups, failed, samples, expected, whole, steps, flaw)
 
     def _answer(self, steps: dict[str, dict[str, Any]], columns: dict[str, Any]) -> dict[str, Any]:
         """If every step is a judge, it is the input's own `response`, as another run's output has it."""

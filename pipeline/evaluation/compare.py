@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.evaluation.intervals import Score, resampled_sums
+from pipeline.evaluation.intervals import Score, difference_of
 from pipeline.evaluation.metrics import metric_named
 from pipeline.evaluation.scores import Scores, row_scores, tallies_in
 from pipeline.evaluation.side_by_side import side_by_side
@@ -122,7 +122,8 @@ def _difference(name: str, rows_a: pa.Table, rows_b: pa.Table, seed: int) -> Dif
     rows_a, rows_b = rows_a.filter(both), rows_b.filter(both)
     if not len(rows_a):
         return None
-    a, b = map(metric.value, resampled_sums([tallies_in(rows_a, name), tallies_in(rows_b, name)], seed))
+    tallies = tallies_in(rows_a, name), tallies_in(rows_b, name)
+    a, b = (float(metric.value(rows.sum(0, keepdims=True))[0]) for rows in tallies)
     gain = (rows_b[name].to_numpy() - rows_a[name].to_numpy()) * (-1 if metric.lower_is_better else 1)
     won, lost = (rows_a["id"].filter(mask).to_pylist() for mask in (gain > 1e-9, gain < -1e-9))
-    return Difference(float(a[0]), float(b[0]), Score.of(b - a, len(rows_a)), won, lost)
+    return Difference(a, b, difference_of(metric, *tallies, seed), won, lost)

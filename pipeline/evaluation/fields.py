@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pipeline.evaluation.case import Case
+from pipeline.evaluation.case import Case, flaw_in
+from pipeline.evaluation.text import without_full_stop
 from stages.chat.cells import as_text, structured
 from stages.chat.expressions import fields_in
 
@@ -13,14 +14,15 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
 def object_in(reply: str) -> dict[str, Any] | None:
-    value = fields_in(match[1] if (match := _FENCED.fullmatch(reply.strip())) else reply)
+    reply = without_full_stop(reply)
+    value = fields_in(match[1] if (match := _FENCED.fullmatch(reply)) else reply)
     return value if isinstance(value, dict) else None
 
 
 def expected_in(cell: Any, reply: str) -> dict[str, Any] | None:
     """Beside a plain reply, `{"answer": …}` is a record that holds the reference."""
     with suppress(ValueError):
-        if isinstance(value := structured(cell), dict) and value and ("answer" not in value or object_in(reply)):
+        if isinstance(value := structured(cell), dict) and value and (flaw_in(value) or object_in(reply)):
             return value
     return None
 

@@ -8,11 +8,12 @@ from typing import IO
 
 from pipeline.evaluation.case import Case
 from pipeline.evaluation.cases import Cases
-from pipeline.evaluation.intervals import Bags, Score, resampled_sums
+from pipeline.evaluation.intervals import Bags, Score, score_of
 from pipeline.evaluation.metrics import Floats, metric_named
 from pipeline.evaluation.options import EvaluationOptions
 from pipeline.evaluation.scores import Counts, Group, Scores, write_row_scores
 from pipeline.evaluation.tallying import Tallier
+from pipeline.evaluation.user_metric import UserMetric
 from pipeline.store.lock import holder_of
 from pipeline.store.manifest import Manifest
 from pipeline.store.output import ROW_SCORES, SCORES, Output, is_read_only
@@ -22,7 +23,6 @@ from pipeline.store.several import Several, missing_parts
 from pipeline.store.snapshot import Snapshot
 from pipeline.terminal import put
 from stages.core.errors import UsageError, first_line
-from stages.core.user_code import UserCode
 from stages.io.address import redact
 
 _MOST_GROUPS = 1000
@@ -33,7 +33,7 @@ def check_can_score(output: Output, options: EvaluationOptions, steps: list[str]
     """Raises before a run starts if its scoring would fail."""
     for name in options.metrics:
         if options.is_users(name, steps):
-            UserCode.find(name, "evaluation.metrics").load()
+            UserMetric(name, bool(options.reference))
     if options.metrics:
         check_replaceable(output, SCORES, ROW_SCORES)
 
@@ -57,11 +57,10 @@ class _Sums:
         for name, values in tallies.items():
             self.bags[name].add(values[rows])
 
-    def group(self, no_reference: int, seed: int) -> Group:
-        sums = resampled_sums([bags.sums for bags in self.bags.values()], seed)
+    def group(self, run: "_Sums", no_reference: int, seed: int) -> Group:
         metrics = {
-            name: Score.of(metric_named(name).value(own), bags.scored)
-            for (name, bags), own in zip(self.bags.items(), sums, strict=True)
+            name: score_of(metric_named(name), bags, run.bags[name], seed)
+            for name, bags in self.bags.items()
             if bags.scored
         }
         counts = Counts(failed=self.counts["failed"], unreadable=self.counts["unreadable"], no_reference=no_reference)
@@ -95,17 +94,16 @@ def _score(output: Snapshot, options: EvaluationOptions, rows: IO[bytes]) -> Sco
     rows.truncate()
     write_row_scores(rows, chunks())
     if empty := [name for name in options.metrics if not total.bags[name].scored]:
-        hints = ["a reference must be a letter, or the text of one of evaluation.options"] * (
-            empty[0] == "multiple_choice"
-        )
+        hints = ["no row has any of evaluation.options"] * (empty[0] == "multiple_choice")
         raise UsageError("; ".join([f"{empty[0]} could score no row", *hints, *tally.notices(empty[0])]))
-    whole = total.group(cases.unscored[None], options.seed)
+    whole = total.group(total, cases.unscored[None], options.seed)
     scores = Scores(
         metrics=whole.metrics,
         counts=whole.counts,
         groups={
             column: {
-                value: by_value[value].group(cases.unscored[column, value], options.seed) for value in sorted(by_value)
+                value: by_value[value].group(total, cases.unscored[column, value], options.seed)
+                for value in sorted(by_value)
             }
             for column, by_value in groups.items()
         },

@@ -1,21 +1,19 @@
 """Gives cases their tallies under each metric: a built-in one, a judge's step, or the user's own function."""
 
-import inspect
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from pipeline.evaluation import samples
-from pipeline.evaluation.case import Case
+from pipeline.evaluation.case import OBJECT, Case
 from pipeline.evaluation.fields import by_field, object_in
 from pipeline.evaluation.metrics import METRICS, Floats
 from pipeline.evaluation.options import EvaluationOptions, judge_of
+from pipeline.evaluation.user_metric import UserMetric
 from pipeline.evaluation.verdicts import verdict_in
 from stages.core.errors import UsageError
-from stages.core.user_code import UserCode
 from stages.io.address import redact
 
 _UNSCORED = (0.0, 0.0)
@@ -32,8 +30,7 @@ class Tallier:
         self._problems = Counter[tuple[str, str]]()
         self._examples: dict[tuple[str, str], str] = {}
         own = [name for name in options.metrics if options.is_users(name, steps)]
-        self._code = {name: UserCode.find(name, "evaluation.metrics") for name in own}
-        self._functions = {name: code.build() for name, code in self._code.items()}
+        self._functions = {name: UserMetric(name, bool(options.reference)).build() for name in own}
 
     def __call__(self, cases: list[Case]) -> tuple[dict[str, Floats], list[bool]]:
         """Also says which cases have a reply or a verdict that cannot be read."""
@@ -41,6 +38,8 @@ class Tallier:
         if self._fields is None:
             self._fields = list(dict.fromkeys(name for c in cases if c.expected for name in by_field(c)))[:_MOST_FIELDS]
         for name in self._options.metrics:
+            if name not in self._functions and not judge_of(name, self._steps):
+                self._check_references(name, cases)
             if name in METRICS:
                 tallies |= self._built_in(name, cases)
             else:
@@ -57,6 +56,25 @@ class Tallier:
     def _note(self, name: str, what: str, case: Case, example: str) -> None:
         self._problems[name, what] += 1
         self._examples.setdefault((name, what), f"{case.id}: {example[:300]}")
+
+    def _check_references(self, name: str, cases: list[Case]) -> None:
+        metric = METRICS.get(name) or METRICS[self._options.match]
+        for case in cases:
+            if case.flaw and not (case.flaw == OBJECT and metric.by_field):
+                problem = (
+                    f"it is {case.flaw}, and not a text, a number or a list of those; score it with your own function"
+                )
+            elif (wanted := metric.wants(case)) and not self._is_open_question(case, name):
+                problem = f"it needs {wanted}"
+            else:
+                continue
+            shown = redact(", ".join(case.references))[:100]
+            raise UsageError(f"evaluation.reference: {name} cannot read {shown!r} in the row {case.id}: {problem}")
+
+    def _is_open_question(self, case: Case, name: str) -> bool:
+        """Among multiple-choice ones, as in MMMU. A metric that reads options leaves it out."""
+        by_option = (name if name in METRICS else self._options.match) == "multiple_choice"
+        return by_option and bool(self._options.options and not case.options and METRICS["multiple_choice"].wants(case))
 
     def _built_in(self, name: str, cases: list[Case]) -> dict[str, Floats]:
         metric = METRICS[name]
@@ -83,10 +101,13 @@ class Tallier:
             return self._users(name)
         if judge_of(name, self._steps):
             return lambda case: self._verdict(name, case)
+        return lambda case: _UNSCORED if self._is_open_question(case, name) else (self._of_samples(name, case), 1)
+
+    def _of_samples(self, name: str, case: Case) -> float:
         if match := samples.PASS_AT.fullmatch(name):
-            return lambda case: (samples.pass_at(int(match[1]), sum(map(_is_right, self._matches(case))), case), 1)
+            return samples.pass_at(int(match[1]), sum(map(_is_right, self._matches(case))), case)
         by_option = self._options.match == "multiple_choice"
-        return lambda case: (self._matches(case._replace(samples=[samples.majority(case, by_option)]))[0], 1)
+        return self._matches(case._replace(samples=[samples.majority(case, by_option)]))[0]
 
     def _matches(self, case: Case) -> list[float]:
         """Each sample's score."""
@@ -112,17 +133,16 @@ class Tallier:
         return _UNSCORED
 
     def _users(self, name: str) -> Callable[[Case], tuple[float, float]]:
-        code, function = self._code[name], self._functions[name]
-        takes_row = _takes_row(function, code.is_file or not self._options.reference)
+        function = self._functions[name]
 
         def tally(case: Case) -> tuple[float, float]:
             try:
-                score = function(case.reply, dict(case.row or {}) if takes_row else list(case.references))
+                score = function(case)
                 if score is not None and not math.isfinite(score := float(score)):
                     raise ValueError(f"it gave {score}")
             except Exception as error:  # the user's code can fail in any way
-                cause = redact(code.explain(error))
-                if not takes_row:
+                cause = redact(function.code.explain(error))
+                if not function.takes_row:
                     raise UsageError(f"evaluation.metrics: {name} fails on the row {case.id}: {cause}") from None
                 self._note(name, "row(s) made it raise", case, cause)
                 return _UNSCORED
@@ -133,12 +153,3 @@ class Tallier:
 
 def _is_right(score: float) -> bool:
     return score > 1 - 1e-9
-
-
-def _takes_row(function: Any, by_default: bool) -> bool:
-    """By the name of its second parameter, since a metric may take the references there instead."""
-    try:
-        name = "".join(list(inspect.signature(function).parameters)[1:2])
-    except ValueError:
-        return by_default
-    return name == "row" or (by_default and not name.startswith("ref"))

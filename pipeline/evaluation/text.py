@@ -8,12 +8,17 @@ from collections.abc import Callable, Sequence
 from rapidfuzz.distance import Levenshtein
 
 _TOLERANCE = 0.05 + 1e-12  # or 1.05 would be too far from 1
+_FULL_STOPS = (".", "\N{IDEOGRAPHIC FULL STOP}", "\N{FULLWIDTH FULL STOP}", "\N{DEVANAGARI DANDA}")
+
+
+def without_full_stop(text: str) -> str:
+    text = text.strip()
+    return (text[:-1].rstrip() if text.endswith(_FULL_STOPS) else text) or text
 
 
 def folded(text: str) -> str:
     """Without case, extra white space or a last full stop."""
-    text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
-    return text.removesuffix(".") or text
+    return without_full_stop(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
 
 
 def exact_match(reply: str, references: list[str]) -> float:
@@ -54,13 +59,13 @@ def relaxed_accuracy(reply: str, references: list[str]) -> float:
     return any(
         abs(given - wanted) <= _TOLERANCE * abs(wanted)
         if given is not None and (wanted := _number(reference)) is not None
-        else reply.strip().lower() == reference.strip().lower()
+        else without_full_stop(reply).lower() == without_full_stop(reference).lower()
         for reference in references
     )
 
 
 def _number(text: str) -> float | None:
-    text = text.strip()
+    text = without_full_stop(text)
     try:
         number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:

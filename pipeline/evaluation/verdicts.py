@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from pipeline.evaluation.fields import object_in
-from pipeline.evaluation.text import folded
+from pipeline.evaluation.text import folded, without_full_stop
 from stages.chat.cells import as_text
 
 _WORDS = dict.fromkeys(("yes", "true", "correct", "right", "pass"), 1.0)
@@ -18,7 +18,7 @@ def verdict_in(reply: str, fields: list[str], values: dict[str, float]) -> float
     value: Any = object_in(reply) if fields else reply
     for name in fields:
         value = value.get(name) if isinstance(value, dict) else None
-    text = folded(as_text(value).strip("*\"' \n"))
+    text = folded(without_full_stop(as_text(value)).strip("*\"' \n"))
     if (known := (_WORDS | {folded(word): number for word, number in values.items()}).get(text)) is not None:
         return known
     return number if _NUMBER.fullmatch(text) and math.isfinite(number := float(text)) else None

@@ -46,6 +46,8 @@ def test_a_judge_is_a_metric_and_a_verdict_that_cannot_be_read_is_shown_and_not_
     ("reply", "fields", "value"),
     [
         ("**Correct**", [], 1),
+        ("**Correct**.", [], 1),
+        ('{"ok": true}.', ["ok"], 1),
         ("4", [], 4),
         ('{"a": {"ok": false}}', ["a", "ok"], 0),
         ("nan", [], None),
@@ -101,11 +103,11 @@ def test_a_structured_reply_is_scored_field_by_field(tmp_path):
 
 
 def test_a_metric_in_a_file_gets_the_row_and_its_exception_leaves_that_row_out(tmp_path):
-    (tmp_path / "mine.py").write_text("def share(response, example):\n    return len(response) / example['n']\n")
+    (tmp_path / "mine.py").write_text("def share(row, *, response):\n    return len(response) / row['n']\n")
     path = write_jsonl(tmp_path / "rows.jsonl", [{"id": n, "question": "ab", "n": n} for n in (0, 4)])
     name = f"{tmp_path}/mine.py:share"
     assert run_scripted(tmp_path, path, evaluation={"metrics": name})[0].scores == {name: 0.5}
-    assert "mine.py:2: return len(response) / example['n']" in (tmp_path / "out/scores.json").read_text()
+    assert "mine.py:2: return len(response) / row['n']" in (tmp_path / "out/scores.json").read_text()
 
 
 def test_scoring_in_chunks_and_bags_gives_the_same_values_and_like_intervals(tmp_path, monkeypatch):

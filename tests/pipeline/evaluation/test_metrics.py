@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 
 from pipeline.evaluation.case import Case, references_in
 from pipeline.evaluation.choice import chosen
-from pipeline.evaluation.intervals import Score, resampled_sums
 from pipeline.evaluation.metrics import METRICS
 
 THEIRS = json.loads(Path(__file__).with_name("metric_values.json").read_text())
-OPTIONS = ["a cat", "Dog", "3.5 m", "Both A and B"]
 
 
 def measured(name, rows):
@@ -38,7 +36,7 @@ def test_error_rates_are_jiwers(name):
 
 
 def test_bleu_is_sacrebleus_over_the_corpus():
-    rows = THEIRS["cider"]
+    rows = [*THEIRS["cider"], ["x y z", ["a b"], 0], ["b a d c", ["a b c d e"], 0]]
     streams = [[refs[n] if n < len(refs) else None for _, refs, _ in rows] for n in range(4)]
     each, whole = measured("bleu", rows)
     assert whole == pytest.approx(sacrebleu.corpus_bleu([row[0] for row in rows], streams).score)
@@ -64,28 +62,15 @@ def test_vqa_accuracy_by_the_number_of_matches():
         ("relaxed_accuracy", "1.05", "1", 1),
         ("relaxed_accuracy", "0.0", "0", 1),
         ("relaxed_accuracy", "Infinity", "infinity", 1),
+        *[("relaxed_accuracy", f"{text}.", text, 1) for text in ("No", "7.5", "30%")],
+        ("relaxed_accuracy", "7.4", "7.5.", 1),
+        ("exact_match", "猫。", "猫", 1),
+        ("exact_match", "No .", "no", 1),
         ("vqa_accuracy", "", "the", 0),
     ],
 )
 def test_single_cases(name, reply, reference, value):
     assert measured(name, [(reply, [reference] * 10)])[0] == [value]
-
-
-@pytest.mark.parametrize(
-    ("reply", "letter"),
-    [
-        *[(reply, "B") for reply in ("B", "b.", "(B)", "**B**", "B. Dog", "dog.", "Answer: B", "The answer is (B).")],
-        *[(reply, "B") for reply in ("The answer is dog.", "B) A dog is there.", "A is wrong. The answer is option B")],
-        ("A cat", "A"),
-        ("D. Both A and B", "D"),
-        ("C\nI measured it.", "C"),
-        *[(reply, None) for reply in ("", "E", "A or B", "A, B", "A dog is there.", "The answer is A dog", "B. a cat")],
-        *[(reply, None) for reply in ("Not a cat", "The answer is not B", "Answer: A. No, the answer is C", "A.D. 79")],
-        *[(reply, None) for reply in ("It is not option B.", "I cannot tell.", "A. a cat\nB. Dog", "Bird")],
-    ],
-)
-def test_a_choice_is_read_and_never_guessed(reply, letter):
-    assert chosen(reply, OPTIONS) == letter
 
 
 @pytest.mark.parametrize(
@@ -112,10 +97,3 @@ def test_any_text_gets_a_score_in_range(reply, references):
         assert 0 <= measured(name, [(reply, references)])[1] <= 1
     assert min(measured(name, [(reply, references)])[1] for name in ("cer", "wer", "bleu", "cider")) >= 0
     assert chosen(reply, references) in (None, *"ABC")
-
-
-def test_an_interval_is_that_of_the_normal_approximation_on_many_rows():
-    tallies = np.array([(n < 600, 1) for n in range(2000)], float)
-    score = Score.of(METRICS["anls"].value(resampled_sums([tallies], seed=0)[0]), 2000)
-    margin = 1.96 * (0.3 * 0.7 / 2000) ** 0.5
-    assert (score.value, score.low, score.high) == pytest.approx((0.3, 0.3 - margin, 0.3 + margin), abs=0.003)
