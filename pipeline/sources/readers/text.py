@@ -15,7 +15,7 @@ from stages.core.units import MIB
 _SAMPLE = 2**18  # bytes
 # Unicode, and the code pages in which Windows saves text.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"),
 )
 
@@ -33,7 +33,7 @@ def opened(file: File, encoding: str | None) -> Iterator[TextIO]:
             or encoding
             or chardet.detect(start, max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
         )
-        name = codecs.lookup(found or "utf-8").name
+        name = codecs.lookup("utf-8" if found in (None, "ascii") else str(found)).name  # other letters may come later
         if start.startswith(mark := "\ufeff".encode(name, "ignore")):
             part.read(len(mark))
         with io.TextIOWrapper(part, encoding=name, errors="surrogateescape") as text:

@@ -80,6 +80,16 @@ def test_a_name_that_is_no_encoding_is_refused(name):
         make_config(path="a.csv", input={"encoding": name})
 
 
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_a_file_that_starts_as_ascii_is_utf_8(tmp_path, ending):
+    frame = pd.DataFrame({"id": range(3000), "question": ["what is in it? " * 7] * 2999 + ["café"]})
+    text = (
+        frame.to_csv(index=False) if ending == "csv" else frame.to_json(orient="records", lines=True, force_ascii=False)
+    )
+    path = saved(tmp_path / f"a.{ending}", text)
+    assert (rows(path)[-1]["question"], "is read as" in notices(path)) == ("café", False)
+
+
 def test_a_code_page_that_shows_only_late_fails_its_rows_and_names_the_key(tmp_path):
     path = saved(tmp_path / "a.csv", f"question\n{'x' * 2**18}\ncafé\n", "cp1252")
     assert "line 3 of a.csv is not utf-8 text; set input.encoding" in rows(path)[1]
