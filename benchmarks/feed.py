@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.timed import NoEngineJob, timed_run
+from benchmarks.timed import NoEngineWorker, timed_run
 from benchmarks.workloads import EXAMPLES
 from pipeline import Config
 
@@ -76,7 +76,7 @@ def main() -> None:
                 "output": {"path": f"{name}/out-{number}"},
                 "resources": pools | {"block_rows": arguments.block_rows},
             }
-            timing = timed_run(Config.model_validate(settings), NoEngineJob)
+            timing = timed_run(Config.model_validate(settings), NoEngineWorker)
             rates["panscan"].append(len(paths) / timing.seconds)
             rates["bare loop"].append(bare_rate(model, paths, cores, {}))
             unscaled = {"do_rescale": False, "do_normalize": False}

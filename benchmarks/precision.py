@@ -15,8 +15,8 @@ from rapidfuzz.distance import Levenshtein
 
 import pipeline
 from benchmarks import workloads
-from pipeline.evaluation.compare import compare
-from pipeline.store.output import Output
+from pipeline.results.evaluation.compare import compare
+from pipeline.results.reading import Outputs, consistently, open_outputs
 from stages.media.pages import pdf_page_text
 
 MODES = {
@@ -63,7 +63,7 @@ def likeness(response: str, references: list[str]) -> float:
     return Levenshtein.normalized_similarity(re.sub(r"<[^<>]*>|\s", "", response), re.sub(r"\s", "", references[0]))
 
 
-def run(work: str, rows: Path, mode: str) -> tuple[Output, float]:
+def run(work: str, rows: Path, mode: str) -> tuple[Outputs, float]:
     name, processor, tokens, metric = {
         "questions": (workloads.SMOLVLM, {"do_image_splitting": False}, 12, "contains"),
         "pages": (workloads.GRANITE, {}, 2048, "benchmarks.precision:likeness"),
@@ -78,7 +78,7 @@ def run(work: str, rows: Path, mode: str) -> tuple[Output, float]:
         "resources": {"executor": "local"},
     }
     assert pipeline.run(pipeline.Config.model_validate(settings)).ok
-    return Output(str(folder)), json.loads((folder / "run.json").read_text())["timings"]["stages"]["generate"]
+    return open_outputs(str(folder)), json.loads((folder / "run.json").read_text())["timings"]["stages"]["generate"]
 
 
 def main() -> None:
@@ -96,7 +96,7 @@ def main() -> None:
             exact, before = run(work, path, "float32")
             for mode in arguments.modes:
                 output, seconds = run(work, path, mode)
-                (scores,) = compare(exact, output).metrics.values()
+                (scores,) = consistently([exact, output], compare).metrics.values()
                 print(
                     f"| {work} | {mode} | {before:.0f}, {seconds:.0f} | {before / seconds:.2f} "
                     f"| {scores.a:.3f}, {scores.b:.3f} | {scores.change.text('+')} |",

@@ -24,24 +24,25 @@ from PIL import Image
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
-from pipeline.commands import app
-from pipeline.commands import run as run_command
+from pipeline.cli import app
+from pipeline.cli import run as run_command
 from pipeline.config.loading import load_config
 from pipeline.config.recipe import read_options
 from pipeline.config.stored import resolved
-from pipeline.execution import commits
-from pipeline.planning.records import RecordMaker
+from pipeline.execute import writing
+from pipeline.inputs.listing import list_input
+from pipeline.inputs.reading import read_shard
+from pipeline.plan.records import RecordMaker
 from pipeline.run import run_as
-from pipeline.sources.listing import list_input
-from pipeline.sources.reading import read_shard
-from pipeline.store import rewriting, schema
-from pipeline.store.fingerprint import stored_form
+from pipeline.store import schema
+from pipeline.store.files import MANIFEST, Output
+from pipeline.store.fingerprint import fingerprint_of, stored_form
 from pipeline.store.manifest import Manifest
-from pipeline.store.output import Output
+from pipeline.store.row_groups import regrouped, write_tables
 from stages.core.record import Record, Reply
-from stages.engines.checkpoint import Checkpoint
+from stages.engines.checkpoint import find_checkpoint
 from tests.support.clusters import Cluster
-from tests.support.echo import EchoJob
+from tests.support.echo import EchoWorker
 
 RUN_ID = "20250101T000000-000000"
 _FILE_ROWS = 1_000_000
@@ -119,14 +120,15 @@ def pretend_done(given: list[str], number: int) -> None:
     shard, ids, fingerprints = list_input(config.input, output.holds).shards[number], [], []
     for row_id, row in read_shard(shard, reading):
         ids.append(row_id)
-        fingerprints.append(stored_form(Record(row_id, fingerprint=make.fingerprint(row))))
-    like = schema.data_row(replace(make(row_id, row), reply=Reply("A reply.", "stop", [], [])), config.output)
+        fingerprints.append(stored_form(Record(row_id, fingerprint=fingerprint_of(row, reading.input)[0])))
+    like = schema.data_row(replace(make(row_id, row, None, {}), reply=Reply("A reply.", "stop", [], [])), config.output)
     table = pa.Table.from_pylist([like], schema.DATA).take(np.zeros(len(ids), int))
     for name, values in (("id", ids), ("fingerprint", fingerprints)):
         table = table.set_column(table.column_names.index(name), name, pa.array(values))
-    rewriting.write_batches(output, f"data/merged-{RUN_ID}-{number}.parquet", table.to_batches(8192))
-    manifest = Manifest.start(RUN_ID, resolved(config), Checkpoint(config.model.name))
-    manifest.model_copy(update={"status": "finished"}).save(output)
+    with output.writing(f"data/merged-{RUN_ID}-{number}.parquet") as file:
+        write_tables(file, regrouped(table.to_batches(8192)), schema.DATA)
+    manifest = Manifest.start(RUN_ID, resolved(config), find_checkpoint(config.model).hashed())
+    output.write(MANIFEST, manifest.model_copy(update={"status": "finished"}).content)
 
 
 def rerun(folder: Path, environment: dict[str, str], rows: int) -> None:
@@ -150,10 +152,11 @@ def commands(folder: Path, environment: dict[str, str], rows: int) -> None:
         ["status", out],
         ["score", out, "evaluation.reference=answer", "evaluation.metrics=exact_match"],
         ["report", out],
-        ["export", out, f"{folder}/export.jsonl"],
+        *(["export", out, f"{folder}/export.{ending}"] for ending in ("jsonl", "csv", "parquet")),
     ):
         run = measure(["pipeline", *command], environment, folder)
-        print(f"{command[0]}: {run.seconds:.1f} s, {run.driver_mb:.0f} MB", flush=True)
+        name = command[0] + Path(command[-1]).suffix * (command[0] == "export")
+        print(f"{name}: {run.seconds:.1f} s, {run.driver_mb:.0f} MB", flush=True)
 
 
 def pdf(folder: Path, _: dict[str, str], __: int) -> None:
@@ -188,8 +191,8 @@ def main() -> None:
 
 
 if __name__ == "__main__" and sys.argv[1:2] == ["run"]:
-    commits.COMMIT_SECONDS = 1  # so that the first result is seen when it is there
-    run_command.run_job = partial(run_as, EchoJob)
+    writing.COMMIT_SECONDS = 1  # so that the first result is seen when it is there
+    run_command.run_job = partial(run_as, EchoWorker)
     app.main()
 elif __name__ == "__main__":
     main()

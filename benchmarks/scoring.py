@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,9 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from benchmarks.feed import write_photos
-from pipeline.evaluation.metrics import METRICS
-from pipeline.store import schema
-from tests.support.echo import stored, write_jsonl
+from pipeline.results.evaluation.metrics.table import METRICS
+from pipeline.store.parts import add_part
+from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.outputs import write_output
 
 
@@ -24,7 +25,7 @@ def made_up_run(folder: Path, rows: int, photos: list[Path]) -> str:
     words = ["".join(rng.choices(ascii_lowercase, k=rng.randint(3, 9))) for _ in range(20_000)]
     folder.mkdir()
     seeds = [{"id": n, "question": "What is it?", "image": str(photo)} for n, photo in enumerate(photos)]
-    output = write_output(write_jsonl(folder / "rows.jsonl", seeds), folder / "out", {"0": None})
+    output = write_output(write_jsonl(folder / "rows.jsonl", seeds), folder / "out", {"0": None}).folder
     results, (failure,) = list(stored(folder / "out").values()), stored(folder / "out", "errors").values()
 
     def row(number: int, like: dict) -> dict:
@@ -32,12 +33,15 @@ def made_up_run(folder: Path, rows: int, photos: list[Path]) -> str:
         columns = {"answers": rng.choices(answers, k=10), "options": answers, "kind": number % 10}
         return like | {"id": f"row-{number}", "input": json.dumps(columns), "response": rng.choice(answers)}
 
-    for name, columns in schema.FOLDERS.items():
-        output.clear(name, columns)
-    output.write_part("errors", "part", (row(n, failure) for n in range(0, rows, 100)), schema.ERRORS)
+    for part in folder.glob("out/[de]*/*.parquet"):
+        part.unlink()
+    shutil.rmtree(folder / "out/.index")
+    record = manifest(folder / "out")
+    (folder / "out/run.json").write_text(json.dumps(record | {"counts": record["counts"] | {"rows": rows}}))
+    add_part(output, "", "error", "part", (row(n, failure) for n in range(0, rows, 100)), aside=False)
     done = (row(n, results[n % len(results)]) for n in range(rows) if n % 100)
     for number in range(0, rows, 100_000):
-        output.write_part("data", f"part-{number}", islice(done, 100_000), schema.DATA)
+        add_part(output, "", "result", f"part-{number}", islice(done, 100_000), aside=False)
     return str(output)
 
 

@@ -18,7 +18,7 @@ from aiohttp import web
 
 from benchmarks.feed import write_photos
 from pipeline import Config, run
-from pipeline.execution.ray import cluster
+from pipeline.execute.ray import cluster
 
 ANSWER = {"choices": [{"message": {"role": "assistant", "content": "A photo."}, "finish_reason": "stop"}]}
 

@@ -6,18 +6,21 @@ last commit.
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from pipeline import Config
-from pipeline.execution.block import Block
-from pipeline.execution.job import DropPixels, Job
-from pipeline.planning.resources import ResourcePlan
-from pipeline.planning.work import Work
+from pipeline.execute.block import Block
+from pipeline.execute.resources import ResourcePlan
+from pipeline.execute.step import Pass
+from pipeline.execute.worker import DropPixels, Worker
+from pipeline.plan.work import Work
 from pipeline.run import run_as
 from stages.core.meter import Meter
 from stages.core.record import AsyncStage, Record, Reply, Stage
@@ -33,21 +36,19 @@ class Timing:
     manifest: dict[str, Any]
 
 
-class GatedJob(Job):
+class GatedPass(Pass):
     """For pools of a set size."""
 
-    @property
-    def _gate(self) -> Path:
-        return Path(os.environ[_GATE])
-
     def read(self, work: Work, block_rows: int) -> Iterator[Block]:
-        pools = self.engine_settings.resources
+        gate, pools = Path(os.environ[_GATE]), next(iter(self.steps.values())).worker.engine_settings.resources
         actors = sum(size or 1 for size in (pools.fetch_actors, pools.cpu_actors, pools.engine_actors))
-        while len(list(self._gate.glob("ready-*"))) < actors:
+        while len(list(gate.glob("ready-*"))) < actors:
             time.sleep(0.02)
-        (self._gate / f"opened-{time.time()}").touch()
+        (gate / f"opened-{time.time()}").touch()
         return super().read(work, block_rows)
 
+
+class GatedWorker(Worker):
     def fetch(self, meter: Meter) -> AsyncStage:
         return self._ready(super().fetch(meter))
 
@@ -64,8 +65,8 @@ class GatedJob(Job):
         return super().engine(plan, meter)
 
     def _ready(self, built: Any) -> Any:
-        self._gate.mkdir(exist_ok=True)
-        (self._gate / f"ready-{os.getpid()}").touch()
+        (gate := Path(os.environ[_GATE])).mkdir(exist_ok=True)
+        (gate / f"ready-{os.getpid()}").touch()
         return built
 
 
@@ -77,22 +78,23 @@ class NoEngine:
         record.request = None
 
 
-class NoEngineJob(GatedJob):
+class NoEngineWorker(GatedWorker):
     def ungated_engine(self, plan: ResourcePlan, meter: Meter) -> AsyncStage:
         return NoEngine()
 
 
-class NoModelJob(NoEngineJob):
+class NoModelWorker(NoEngineWorker):
     def ungated_cpu_stages(self, meter: Meter) -> list[Stage]:
         return [Decode(self.decode_options), DropPixels(keep_bytes=False)]
 
 
-def timed_run(config: Config, job_type: type[GatedJob] = GatedJob) -> Timing:
+def timed_run(config: Config, worker_type: type[GatedWorker] = GatedWorker) -> Timing:
     """On Ray. The output folder must be new."""
     config = config.model_copy(update={"resources": config.resources.model_copy(update={"executor": "ray"})})
     os.environ[_GATE] = config.output.path + "-gate"
     start = time.time()
-    result = run_as(job_type, config)
+    with patch.object(sys.modules[run_as.__module__], "Pass", GatedPass):
+        result = run_as(worker_type, config)
     whole = time.time() - start
     assert not result.failed, result.errors
     manifest = json.loads(Path(config.output.path, "run.json").read_text())

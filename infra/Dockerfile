@@ -1,6 +1,6 @@
 # One image for the head, the CPU workers and the GPU workers. PyTorch's wheels bring their own CUDA libraries.
-#   docker build -f infra/Dockerfile -t panscan:0.1.0 .
-#   docker build -f infra/Dockerfile -t panscan:0.1.0-vllm --target vllm .
+#   docker build -f infra/Dockerfile -t panscan:0.2.0 .
+#   docker build -f infra/Dockerfile -t panscan:0.2.0-vllm --target vllm .
 FROM python:3.11-slim-bookworm AS base
 
 # KubeRay's health probes call wget, and Triton needs a C compiler to launch the GPU's attention kernel.

@@ -19,7 +19,7 @@ spec:
       spec:
         containers:
           - name: head
-            image: panscan:0.1.0
+            image: panscan:0.2.0
             envFrom:
               - secretRef: {name: panscan-credentials}
             resources:
@@ -35,7 +35,7 @@ spec:
         spec:
           containers:
             - name: worker
-              image: panscan:0.1.0
+              image: panscan:0.2.0
               envFrom:
                 - secretRef: {name: panscan-credentials}
               resources:
@@ -52,7 +52,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: worker
-              image: panscan:0.1.0
+              image: panscan:0.2.0
               envFrom:
                 - secretRef: {name: panscan-credentials}
               resources:

@@ -34,7 +34,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: submit
-              image: panscan:0.1.0
+              image: panscan:0.2.0
               command: [panscan, submit, /config/job.yaml, --address, "http://panscan-head-svc:8265"]
               env:
                 - {name: RAY_AUTH_MODE, value: token}

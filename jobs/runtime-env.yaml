@@ -8,6 +8,8 @@ pip:
   - aiohttp==3.14.5
   - av==18.1.1
   - cachetools==8.0.5
+  - chardet==7.8.0
+  - duckdb==2.0.1
   - fsspec==2026.9.0
   - huggingface_hub==2.8.0
   - Jinja2==3.1.6
@@ -17,6 +19,7 @@ pip:
   - numpy==2.4.6
   - openpyxl==3.1.5
   - pandas==3.1.2
+  - pikepdf==10.19.0
   - pillow==13.0.0
   - psutil==7.2.2
   - pyarrow==27.0.0
@@ -29,6 +32,7 @@ pip:
   - tokenizers==0.23.3
   - torch==2.14.1
   - torchvision==0.29.1
+  - tqdm==4.70.2
   - transformers==5.27.1
   - typer==0.27.3
   - yarl==1.25.1

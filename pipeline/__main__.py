@@ -1,3 +1,3 @@
-from pipeline.commands.app import main
+from pipeline.cli.app import main
 
 main()

@@ -3,8 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -14,23 +13,20 @@ from PIL import Image
 
 from pipeline.config.loading import validated
 from pipeline.config.model import Config
-from pipeline.config.parts import make_job
-from pipeline.config.recipe import Step, lead_of, steps_of
-from pipeline.execution.chain import Chain, Loaded, StepJob
-from pipeline.execution.in_memory import CUT, Chains
-from pipeline.execution.local import plan_here
-from pipeline.export.table import Table, fitted
-from pipeline.sources.in_memory import columns_of, is_instance, rows_of, with_columns
-from pipeline.store.manifest import Manifest
-from pipeline.store.output import Output
-from pipeline.store.reading import consistently
-from pipeline.store.row_groups import tables_of
-from pipeline.store.several import open_outputs
+from pipeline.config.parts import make_worker
+from pipeline.config.recipe import StepConfig, lead_of, steps_of
+from pipeline.execute.in_memory import CUT, InMemory
+from pipeline.execute.local import LocalLoop, local_loop, plan_here
+from pipeline.execute.row import ActiveRow
+from pipeline.execute.step import Pass, Step
+from pipeline.inputs.in_memory import columns_of, is_instance, rows_of, with_columns
+from pipeline.results.export.table.table import Table
+from pipeline.results.reading import consistently, open_outputs
+from pipeline.results.results import Results
 from pipeline.terminal import say
 from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.engines.checkpoint import Checkpoint, find_checkpoint
-from stages.io.event_loop import BackgroundLoop
 
 Data = TypeVar("Data")
 Section = str | Mapping[str, Any]
@@ -38,7 +34,7 @@ _OF_A_RUN = ("output", "evaluation", "retry", "max_failed_fraction", "stop_after
 _OF_FILES = ("path", "format", "limit", "shard", "split", "config", "sheet")
 
 
-def apply(data: Data, *, model: Section, prompt: Section | None = None, **sections: Any) -> Data:
+def apply(data: Data, *, model: Section | None = None, prompt: Section | None = None, **sections: Any) -> Data:
     """The same kind of table in the same order, with `response` and `error`, one of which is null.
 
     `data` is a list of dicts, a pandas or Arrow table, a `datasets.Dataset`, or a `ray.data.Dataset`, which stays lazy.
@@ -54,13 +50,14 @@ def apply(data: Data, *, model: Section, prompt: Section | None = None, **sectio
 def load(output: str | os.PathLike[str]) -> pa.Table:
     """A finished run, as `panscan export` writes it to parquet: a row for each id, in the input's order."""
 
-    def read(rows: Output) -> pa.Table:
-        if (status := Manifest.require(rows).status) != "finished":
-            raise UsageError(f"the last run in {rows} is {status}, so rows may be missing; run the job to its end")
-        schema = (table := Table(rows, typed=True)).schema()
+    def read(results: Results) -> pa.Table:
+        if (status := results.manifest.status) != "finished":
+            raise UsageError(f"the last run in {results} is {status}, so rows may be missing; run the job to its end")
+        table = Table(results, typed=True)
+        found = pa.Table.from_batches(list(table.batches()), table.schema)
         for note in table.notes:
             say(f"Note: {note}")
-        return pa.concat_tables([schema.empty_table(), *tables_of(fitted(table, schema), schema)])
+        return found
 
     return consistently([open_outputs(os.fspath(output))], read)
 
@@ -68,19 +65,19 @@ def load(output: str | os.PathLike[str]) -> pa.Table:
 class Session:
     """A model that stays loaded: from the start of a `with` block, or else from the first call, until `close`."""
 
-    def __init__(self, model: Section, **sections: Any) -> None:
+    def __init__(self, model: Section | None = None, **sections: Any) -> None:
         self._sections = _as_sections(sections | {"model": model})
         self._config({})
         self._checkpoints: dict[str, Checkpoint] = {}
         self._said: set[str] = set()
         self._stack = ExitStack()
-        self._running: tuple[BackgroundLoop, Loaded] | None = None
+        self._loop: LocalLoop | None = None
 
     def __enter__(self) -> Self:
         steps = steps_of(self._config({}))
         with ExitStack() as on_failure, _callers_settings_kept():
             on_failure.callback(self.close)
-            self._load(steps, self._jobs(steps))
+            self._load(steps, self._pass_of(steps))
             on_failure.pop_all()
         return self
 
@@ -88,24 +85,24 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        self._running = None
+        self._loop = None
         self._stack.close()
 
     def apply(self, data: Data, *, prompt: Section | None = None, **sections: Any) -> Data:
         """As `panscan.apply`. These sections are laid over the session's, key by key."""
         steps = steps_of(self._config(_as_sections(sections | {"prompt": prompt})))
-        jobs = self._jobs(steps)
+        together = self._pass_of(steps)
         if is_instance(data, "ray.data", "Dataset"):
-            from pipeline.execution.ray.lazy import apply_lazily
+            from pipeline.execute.ray.lazy import apply_lazily
 
-            return apply_lazily(data, jobs, jobs[steps.index(lead := lead_of(steps))].job, lead.config.pools)
-        maker, rows = Chains(jobs), rows_of(data)
-        chains, notices = maker.checked(rows, columns_of(data))
+            return apply_lazily(data, together, lead_of(steps).config.pools)
+        table = InMemory(together)
+        rows, notices = table.checked(rows_of(data), columns_of(data))
         self._say(notices)
         with _callers_settings_kept():
             count = len(data)  # type: ignore[arg-type]
-            answers = self._answers(maker, chains, count, self._load(steps, jobs)) if count else []
-        return with_columns(data, maker.table(answers, any(answer.get("reasoning") for answer in answers)))
+            answers = self._answers(table, rows, count, self._load(steps, together)) if count else []
+        return with_columns(data, table.columns(answers, any(answer.get("reasoning") for answer in answers)))
 
     def _config(self, own: dict[str, Any]) -> Config:
         replaced = ("prompt", "steps") if "steps" in own else ("steps",) if "prompt" in own else ()
@@ -121,56 +118,43 @@ class Session:
             raise UsageError(f"{refused[0]} is for a job on files: use panscan.run")
         return validated(settings | {"input": {**given, "path": os.devnull}, "output": {"path": os.devnull}})
 
-    def _jobs(self, steps: list[Step]) -> list[StepJob]:
-        jobs = []
+    def _pass_of(self, steps: list[StepConfig]) -> Pass:
+        found = {}
         for step in steps:
             if (key := repr(step.config.model)) not in self._checkpoints or step.is_function:
                 self._checkpoints[key] = find_checkpoint(step.config.model)
-            reading = replace(
-                step.reading, step_generation=step.config.generation
-            )  # the stages may be an earlier call's
-            jobs.append(StepJob(step.name, make_job(step.config, self._checkpoints[key], reading=reading)))
-        return jobs
+            found[step.name] = Step(step.name, step.reading, make_worker(step.config, self._checkpoints[key]))
+        return Pass(found)
 
-    def _load(self, steps: list[Step], jobs: list[StepJob]) -> int:
-        """Returns how many rows keep the engines full."""
-        if not self._running:
-            loop, loaded = self._running = self._stack.enter_context(BackgroundLoop()), Loaded(Meter())
-            self._stack.callback(lambda: loop.run(loaded.close()))
-        loaded, most = self._running[1], 0
-        for step, job in zip(steps, jobs, strict=True):
-            plan = plan_here(job.job, step.config.pools, loaded.meter)
-            loaded.stages(job)
-            loaded.load_engine(job, plan)
-            most = max(most, plan.engine.calls)
-        return most
+    def _load(self, configs: list[StepConfig], steps: Pass) -> Pass:
+        """Returns them with their resources."""
+        self._loop = self._loop or self._stack.enter_context(local_loop(Meter()))
+        runner, own = self._loop.runner, zip(configs, steps.steps.values(), strict=True)
+        placed = Pass({s.name: replace(s, resources=plan_here(s.worker, c.config.pools, runner.meter)) for c, s in own})
+        runner.load_stages(placed)
+        runner.load_engines(placed)
+        return placed
 
-    def _answers(self, maker: Chains, chains: Iterable[Chain], count: int, most: int) -> list[dict[str, Any]]:
-        assert self._running
-        loop, loaded = self._running
-        loop.run(loaded.forget_files())
+    def _answers(self, table: InMemory, rows: Iterator[ActiveRow], count: int, steps: Pass) -> list[dict[str, Any]]:
+        assert self._loop
+        local = self._loop
+        local.loop.run(local.runner.forget_files())
         answers: list[dict[str, Any]] = [{}] * count
-        running: dict[Future[None], tuple[int, Chain]] = {}
+        numbers: dict[int, int] = {}  # of the rows in flight, by their identities
 
-        def collect() -> None:
-            for done in wait(running, return_when=FIRST_COMPLETED).done:
-                done.result()
-                number, chain = running.pop(done)
-                answers[number] = maker.answer(chain)
-                bar.update()
+        def started() -> Iterator[ActiveRow]:
+            for number, row in enumerate(rows):
+                numbers[id(row)] = number
+                yield steps.started(row)
+
+        def take(finished: list[ActiveRow]) -> None:
+            for row in finished:
+                answers[numbers.pop(id(row))] = table.answer(row)
+            bar.update(len(finished))
 
         with _progress_bar(count) as bar:
-            try:
-                for number, chain in enumerate(chains):
-                    running[loop.submit(loaded.finish(chain, maker.steps))] = number, chain
-                    while len(running) >= most:
-                        collect()
-                while running:
-                    collect()
-            finally:
-                for future in running:
-                    future.cancel()
-        self._say(loaded.meter.take().notices)
+            local.run(steps, started(), take)
+        self._say(local.runner.meter.take().notices)
         if cut := sum(bool(answer.get(CUT)) for answer in answers):
             say(f"Note: {cut:,} reply(ies) were cut off, at generation.max_new_tokens or in a loop.")
         return answers

@@ -1,18 +1,33 @@
-"""One run of a job: lock, plan, execute, audit, score."""
+"""One run of a job: lock, plan, retire, execute each pass, audit, score."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
+from pipeline.config import parts
 from pipeline.config.model import Config
-from pipeline.config.recipe import passes_of, steps_of
-from pipeline.evaluation.score import check_can_score, print_scores, score
-from pipeline.execution.job import Job
-from pipeline.execution.signals import Signals
-from pipeline.passes import Passes, whole_recipe
+from pipeline.config.recipe import StepConfig, lead_of, passes_of, steps_of
+from pipeline.config.stored import resolved
+from pipeline.execute.execution import Execution
+from pipeline.execute.passes import run_pass, whole_result
+from pipeline.execute.progress.records import Records
+from pipeline.execute.ray.tasks import Tasks
+from pipeline.execute.run_state import RunState, log_of
+from pipeline.execute.signals import Signals
+from pipeline.execute.step import Pass, Step
+from pipeline.execute.worker import Worker
+from pipeline.inputs.listing import list_input
+from pipeline.plan.planner import Planner
+from pipeline.plan.scan import Scan
 from pipeline.result import RunResult
+from pipeline.results.evaluation.score import check_can_score, print_scores, score
+from pipeline.results.reading import Outputs
+from pipeline.store.commit import recover
+from pipeline.store.files import Output, writable_output
 from pipeline.store.lock import locked
-from pipeline.store.manifest import new_run_id
-from pipeline.store.output import writable_output
+from pipeline.store.manifest import PLAIN, new_run_id, prefix_of
+from pipeline.store.snapshot import Snapshot
 from stages.chat.filters import expression
 from stages.core.errors import UsageError
 
@@ -22,28 +37,57 @@ def run(config: Config, *, overwrite: bool = False, redo: str | None = None) -> 
 
     `redo` is an expression over the output's columns: the rows for which it holds are done again.
     """
-    return run_as(Job, config, overwrite, redo)
+    return run_as(Worker, config, overwrite, redo)
 
 
-def run_as(job_type: type[Job], config: Config, overwrite: bool = False, redo: str | None = None) -> RunResult:
-    """`job_type` builds the stages. Tests and benchmarks give their own."""
+def run_as(worker_type: type[Worker], config: Config, overwrite: bool = False, redo: str | None = None) -> RunResult:
+    """`worker_type` builds the stages. Tests and benchmarks give their own."""
     _check_redo(redo, overwrite)
-    run_id, steps = new_run_id(), steps_of(config)
+    started, steps = time.monotonic(), steps_of(config)
+    names, passes = [step.name for step in steps], passes_of(steps)
     with Signals() as signals, ExitStack() as stack:
-        output = stack.enter_context(locked(writable_output(config.output.path), run_id))
+        output, run_id = stack.enter_context(locked(writable_output(config.output.path))), new_run_id()
+        recover(output)
         check_can_score(output, config.evaluation, [step.name for step in config.steps])
-        passes = Passes(job_type, steps, output, run_id, signals, stack, overwrite, redo)
-
-        with whole_recipe(config, passes):
-            for together in passes_of(steps):
-                passes.run(together)
-        result = passes.result
-
-        if not config.evaluation.metrics or not passes.owns_folders or not result.rows:
+        _check_kind(before := Snapshot(output, names))
+        options = [parts.step_options(step, before, overwrite, redo) for step in steps]
+        listing = list_input(config.input, partial(output.holds, prefixes=list(map(prefix_of, names))))
+        tasks = Tasks(stack, output, log_of(run_id), signals)
+        scan = Scan(listing, steps[0].reading, output, None if config.resources.executor == "local" else tasks.start)
+        records, results = Records(run_id, resolved(config), options, started), dict[str, RunResult]()
+        with RunState(Planner(scan, options, tasks.stop), records, before, signals) as state:
+            state.begin()
+            for together in passes:
+                execution, own = partial(_execution, state, together, worker_type), [step.name for step in together]
+                results |= run_pass(state, own, execution, config.output.compact, config.max_failed_fraction)
+                if state.writes_aside:  # later steps would read the replies that `--overwrite` was to discard
+                    break
+            result = whole_result(state, results)
+        if not config.evaluation.metrics or state.writes_aside or not result.rows:
             return result
-        print_scores(scores := score(output, config.evaluation))
+        print_scores(scores := score(Outputs([output], output), config.evaluation))
     values = {name: found.value for name, found in scores.metrics.items()}
     return replace(result, ok=result.ok and not scores.missed, scores=values)
+
+
+def _execution(state: RunState, together: list[StepConfig], worker_type: type[Worker]) -> Execution:
+    busy, steps = [step for step in together if state.plan.steps[step.name].open_rows], {}
+    for step in busy:
+        settings = state.plan.steps[step.name].options.settings
+        worker = parts.make_worker(step.config, settings.checkpoint, Worker if step.is_function else worker_type)
+        steps[step.name] = Step(step.name, step.reading, worker, settings.current_id)
+    lead = lead_of(busy)
+    return Execution(state, Pass(steps), steps[lead.name].worker, parts.execution_options(lead.config))
+
+
+def _check_kind(before: Snapshot) -> None:
+    output, manifest = before.output, before.manifest
+    if manifest and manifest.step:
+        raise UsageError(f"output.path: {output} is the folder of one step of another job; choose another folder")
+    if PLAIN in before.steps and manifest and manifest.steps:
+        raise UsageError(f"output.path: {output} holds the folders of a job with steps; choose another folder")
+    if PLAIN not in before.steps and Snapshot(Output(output.address), [PLAIN]).steps[PLAIN].all_parts:
+        raise UsageError(f"output.path: {output} holds the rows of a job with no steps; choose another folder")
 
 
 def _check_redo(redo: str | None, overwrite: bool) -> None:

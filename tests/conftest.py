@@ -6,7 +6,7 @@ from functools import cache, partial
 import pytest
 from hypothesis import settings
 
-from pipeline.execution.ray import cluster
+from pipeline.execute.ray import cluster
 from stages.io import guard
 from tests.support import servers
 

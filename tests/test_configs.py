@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from pipeline.config.loading import load_config
-from pipeline.evaluation.score import score
+from pipeline.results.evaluation.score import score
 from tests.support.chats import picture
 from tests.support.command import invoke
 from tests.support.echo import stored

@@ -4,12 +4,15 @@ import os
 import shlex
 import signal
 import subprocess
+import tomllib
 from pathlib import Path
 
 import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from ray.runtime_env import RuntimeEnv
 
 from pipeline import Config
@@ -37,6 +40,9 @@ def test_the_ray_jobs_command_is_a_valid_config():
 def test_the_runtime_environment_is_one_and_pins_what_was_tested():
     pins = RuntimeEnv(**documents("jobs/runtime-env.yaml")[0]).pip_config()["packages"]
     assert set(pins) <= set((ROOT / "constraints.txt").read_text().splitlines())
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [{canonicalize_name(Requirement(one).name) for one in own} for own in (needed, pins)]
+    assert names[0] - names[1] == {"ray"}
 
 
 def closed(schema):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from pipeline.config.model import Config
-from pipeline.evaluation.options import EvaluationOptions
+from pipeline.results.evaluation.options import EvaluationOptions
 from stages.core.errors import UsageError, did_you_mean
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)

@@ -1,15 +1,15 @@
 """A job's settings. Each section is defined beside the code that reads it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
 from pipeline.config.engine_keys import check_engine_keys
 from pipeline.config.steps import StepOptions, plain_settings
-from pipeline.evaluation.options import EvaluationOptions
-from pipeline.planning.resources import ResourceOptions
-from pipeline.sources.options import InputOptions
-from pipeline.store.output import OutputOptions
+from pipeline.execute.resources import ResourceOptions
+from pipeline.inputs.options import InputOptions
+from pipeline.results.evaluation.options import EvaluationOptions
+from pipeline.store.files import OutputOptions
 from stages.chat.filters import Filter
 from stages.chat.prompt import PromptOptions
 from stages.core.generation import GenerationOptions
@@ -40,8 +40,22 @@ class Config(Options):
     retry: Literal["all", "retryable"] = "all"
     stop_after_failures: int = Field(200, ge=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _steps_may_need_no_model(cls, settings: Any) -> Any:
+        """A function needs none, and a step may name its own."""
+        if (
+            not isinstance(settings, dict)
+            or not settings.get("steps")
+            or not isinstance(model := settings.get("model", {}), dict)
+        ):
+            return settings
+        return settings | {"model": {"name": ""} | model}
+
     @model_validator(mode="after")
     def _fits_its_engine(self) -> "Config":
+        if not (self.model.name or self.steps):
+            raise ValueError("model.name is required")
         check_engine_keys(self, self.model)
         if self.generation.constrained and self.prompt.assistant:
             raise ValueError("prompt.assistant cannot go with generation.json_schema or generation.choices")

@@ -3,26 +3,34 @@
 from functools import partial
 
 from pipeline.config.model import Config
-from pipeline.config.recipe import Step, read_options
-from pipeline.config.stored import changed_keys, resolved, shaping
-from pipeline.execution.context import ExecutionOptions
-from pipeline.execution.job import Job
-from pipeline.planning.plan import PlanOptions
-from pipeline.planning.resume import Asked
-from pipeline.sources.options import ReadOptions
+from pipeline.config.recipe import StepConfig
+from pipeline.config.stored import changed_keys, resolved
+from pipeline.execute.execution import ExecutionOptions
+from pipeline.execute.worker import Worker
+from pipeline.plan.diff import StepOptions
+from pipeline.plan.resume import Requested, resume
+from pipeline.store.manifest import PLAIN
+from pipeline.store.snapshot import Snapshot
+from stages.core.errors import UsageError
 from stages.engines.build import EngineSettings
 from stages.engines.checkpoint import Checkpoint
 
 
-def plan_options(step: Step, overwrite: bool = False, redo: str | None = None) -> PlanOptions:
-    config, settings = step.config, resolved(step.config)
-    asked = Asked(config.model, settings, shaping(settings), partial(changed_keys, config), step.name, overwrite, redo)
-    return PlanOptions(step.reading, config.fetch, asked, config.retry == "all")
+def step_options(step: StepConfig, before: Snapshot, overwrite: bool, redo: str | None) -> StepOptions:
+    """Raises if the step may not go on from what its folder holds."""
+    config, is_plain = step.config, step.name == PLAIN
+    asked = Requested(config.model, resolved(config), partial(changed_keys, config), overwrite, redo)
+    try:
+        settings = resume(before.output, before.steps[step.name], asked)
+    except UsageError as error:
+        raise error if is_plain else UsageError(f"steps.{step.name}: {error}") from None
+    left_out = not is_plain and step.name not in (before.manifest.steps if before.manifest else [])
+    return StepOptions(
+        step.name, step.reading, config.fetch, config.decode, settings, config.retry == "all", redo, left_out
+    )
 
 
-def make_job(
-    config: Config, checkpoint: Checkpoint, job_type: type[Job] = Job, reading: ReadOptions | None = None
-) -> Job:
+def make_worker(config: Config, checkpoint: Checkpoint, worker_type: type[Worker] = Worker) -> Worker:
     engine = EngineSettings(
         checkpoint,
         config.model,
@@ -33,9 +41,7 @@ def make_job(
         config.video,
         config.decode.max_pixels,
     )
-    return job_type(
-        reading or read_options(config), config.fetch, config.decode, engine, config.output.images == "embed"
-    )
+    return worker_type(config.fetch, config.decode, engine, config.output.images == "embed")
 
 
 def execution_options(config: Config) -> ExecutionOptions:

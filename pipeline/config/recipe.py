@@ -1,17 +1,18 @@
-"""A job as a list of steps, and of the passes over the input that do them. A plain job is one step, with no name."""
+"""A job as a list of steps, and of the passes over the input that do them. A plain job is one step."""
 
 import os
 from dataclasses import dataclass, replace
 
 from pipeline.config.model import Config
-from pipeline.sources.options import ReadOptions
+from pipeline.inputs.options import ReadOptions
+from pipeline.store.manifest import PLAIN
 from stages.chat.compose import StepMode
 from stages.core.user_code import UserCode
 from stages.engines.table import FUNCTION
 
 
 @dataclass(frozen=True)
-class Step:
+class StepConfig:
     name: str
     config: Config  # as a plain job's
     reading: ReadOptions
@@ -19,10 +20,6 @@ class Step:
     @property
     def is_function(self) -> bool:
         return self.config.model.engine == FUNCTION
-
-    @property
-    def is_structured(self) -> bool:
-        return self.is_function or self.config.generation.json_schema is not None
 
 
 def read_options(config: Config) -> ReadOptions:
@@ -40,10 +37,10 @@ def read_options(config: Config) -> ReadOptions:
     )
 
 
-def steps_of(config: Config) -> list[Step]:
+def steps_of(config: Config) -> list[StepConfig]:
     if not config.steps:
-        return [Step("", config, read_options(config))]
-    steps: list[Step] = []
+        return [StepConfig(PLAIN, config, replace(read_options(config), step_generation=config.generation))]
+    steps: list[StepConfig] = []
     for options in config.steps:
         own, names = config.of_step(options), options.names_read()
         reads = [step for step in steps if names is None or step.name in names]
@@ -51,18 +48,17 @@ def steps_of(config: Config) -> list[Step]:
         mode = StepMode(
             tuple(step.name for step in reads), options.has_own_prompt, options.images, bool(options.function)
         )
-        structured = tuple(step.name for step in reads if step.is_structured)
-        reading = replace(reading, mode=mode, structured_steps=structured, generation=config.generation)
-        steps.append(Step(options.name, own, replace(reading, step_generation=own.generation)))
+        reading = replace(reading, mode=mode, generation=config.generation, step_generation=own.generation)
+        steps.append(StepConfig(options.name, own, reading))
     scored = {name: key for name, key in config.evaluation.columns().items() if name not in {s.name for s in steps}}
     steps[0] = replace(steps[0], reading=replace(steps[0].reading, kept_columns=steps[0].reading.kept_columns | scored))
     named = tuple(sorted(set().union(*(step.reading.named_columns for step in steps))))
     return [replace(step, reading=replace(step.reading, also_named=named)) for step in steps]
 
 
-def passes_of(steps: list[Step]) -> list[list[Step]]:
+def passes_of(steps: list[StepConfig]) -> list[list[StepConfig]]:
     """Neighbours on one model share a pass, and a plain function joins them. A class may hold a model of its own."""
-    passes: list[list[Step]] = []
+    passes: list[list[StepConfig]] = []
     for step in steps:
         needs = {_needs(one) for one in [*(passes[-1] if passes else []), step]} - {None}
         if passes and len(needs) <= 1:
@@ -72,12 +68,12 @@ def passes_of(steps: list[Step]) -> list[list[Step]]:
     return passes
 
 
-def lead_of(steps: list[Step]) -> Step:
+def lead_of(steps: list[StepConfig]) -> StepConfig:
     """The step whose model and resources are the pass's."""
     return next((step for step in steps if _needs(step)), steps[0])
 
 
-def _needs(step: Step) -> str | None:
+def _needs(step: StepConfig) -> str | None:
     config = step.config
     if step.is_function and not (config.resources.gpus_per_engine or config.resources.engine_actors):
         return config.model.name if isinstance(UserCode.find(config.model.name, "function").load(), type) else None

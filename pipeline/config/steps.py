@@ -1,18 +1,18 @@
 """The `steps` section, and each step's settings as those of a plain job."""
 
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import Field, JsonValue, model_validator
 
 from pipeline.config.engine_keys import KEYS
-from pipeline.store.output import Folder
+from pipeline.store.files import FOLDERS
 from stages.chat.filters import Filter, expression
 from stages.chat.prompt import PromptOptions
 from stages.core.options import Options
 from stages.core.user_code import SPEC
 from stages.engines.table import ENGINES, FUNCTION
 
-_TAKEN = {*get_args(Folder), "runs", "id", "row", "input", "error", "messages", "image_info"}
+_TAKEN = {*FOLDERS.values(), "runs", "id", "row", "input", "error", "messages", "image_info"}
 _TAKEN |= {"image", "images", "video", "videos", "response"}
 _KINDS_OF_REPLY = ("json_schema", "choices", "stop", "rank")
 _OF_ONE_MODEL = ("revision", "adapter")
@@ -65,7 +65,9 @@ def plain_settings(top: dict[str, Any], step: StepOptions) -> dict[str, Any]:
         own["model"] = {"name": step.function, "engine": FUNCTION}
     engine = ENGINES.get(str((settings["model"] | own["model"]).get("engine", next(iter(ENGINES)))))
     dropped = [key for key in KEYS if engine and key not in engine.keys]
-    dropped += [f"model.{key}" for key in _OF_ONE_MODEL if own["model"].get("name") not in (None, top["model"]["name"])]
+    dropped += [
+        f"model.{key}" for key in _OF_ONE_MODEL if own["model"].get("name") not in (None, settings["model"].get("name"))
+    ]
     dropped += [f"generation.{key}" for key in _KINDS_OF_REPLY if any(map(step.generation.get, _KINDS_OF_REPLY))]
     for section, _, key in (key.partition(".") for key in dropped):
         settings.get(section, {}).pop(key, None)

@@ -5,11 +5,9 @@ import os
 from typing import Any
 
 from pipeline.config.model import Config
-from pipeline.sources.hub import absolute_paths
+from pipeline.inputs.hub import absolute_paths
+from pipeline.store.manifest import affecting_results
 from stages.io.address import redact_address, resolve
-
-# A key that is not named here counts as one that shapes results, so a new one cannot be forgotten.
-_HARMLESS = ("output.", "evaluation.", "fetch.", "resources.", "decode.max_pixels", "model.base_url", "model.api_key")
 
 
 def resolved(config: Config) -> dict[str, Any]:
@@ -28,21 +26,12 @@ def resolved(config: Config) -> dict[str, Any]:
     return settings
 
 
-def shaping(settings: dict[str, Any]) -> dict[str, Any]:
-    """The values of the keys that shape a result."""
-    sections = {name: section for name, section in settings.items() if isinstance(section, dict)}
-    values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-    # The other keys of `input` show in the rows themselves, and so in their fingerprints.
-    harmless = [key for key in values if key.startswith((*_HARMLESS, "input.")) and key != "input.reference_turn"]
-    return {key: value for key, value in values.items() if key not in harmless}
-
-
 def changed_keys(config: Config, stored: dict[str, Any]) -> dict[str, str]:
-    """Each key that shapes a result and differs from the stored config's, with the difference in words."""
+    """Each key that affects a result and differs from the stored config's, with the difference in words."""
     # Validating fills in any key that was added since the folder was written.
-    then, now = shaping(Config.model_validate(stored).model_dump(mode="json")), shaping(resolved(config))
+    then = affecting_results(Config.model_validate(stored).model_dump(mode="json"))
     return {
         key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"
-        for key, value in now.items()
+        for key, value in affecting_results(resolved(config)).items()
         if then[key] != value
     }

@@ -1,1 +1,1 @@
-"""The output folder: its columns, parts, lock, journal, compaction and manifest."""
+"""The output folder. Only this code writes or deletes there."""

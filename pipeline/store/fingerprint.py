@@ -1,87 +1,122 @@
-"""Tells cheaply that a row has not changed since it was done. For the other rows there is `pipeline.planning.recheck`.
+"""Tells cheaply that a row has not changed since it was done. For the other rows there is `pipeline.plan.recheck`.
 
-A stored fingerprint has two halves. Both cover the row's columns. The quick one adds its image files' sizes and times,
-and the exact one their content. So a file is read again only if it was touched. In a folder that may hold
-the results of several settings, their id follows, after a hyphen.
+A stored fingerprint is a stat hash and a content hash. Both cover the row's columns, its step's filter and the replies
+that it read. The first adds its image files' sizes and times, and the second their content, so a file is read again
+only if it was touched. In a folder that may hold the results of several settings, their id follows, after a hyphen.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
 from typing import Any
 
-from pipeline.sources.options import InputOptions
-from pipeline.sources.row import Row
+from pipeline.inputs.options import InputOptions
+from pipeline.inputs.row import Row
 from stages.chat.image_references import pictures_in
 from stages.chat.layouts import parse_chat
 from stages.core.errors import RowError
 from stages.core.record import Fingerprint, Picture, Record
-from stages.io.address import locate, redact, redact_widely, resolve, scheme_of
+from stages.io.address import locate, redact_address, resolve, scheme_of
+from stages.media.pages import with_page
 
-NO_FINGERPRINT = "0" * 32
+UNKNOWN = "0" * 16  # a hash that matches no row
+STAT_SQL, SETTINGS_SQL = "fingerprint[:16]", "fingerprint[34:]"
+# All that a later step's fingerprint takes from an outcome.
+OUTCOME_SQL = "if({0}.status = 'result', md5({0}.response_type || {0}.response), {0}.status)"
+_Layout = tuple[
+    str | None, list[str], str
+]  # the chat's column, those of the media, and the folder that they start from
 _OF_A_FILE = ("image", "video", "page", "pages")
 
 
-def fingerprint_of(row: Row, options: InputOptions, salt: str = "", shared: Sequence[str] = ()) -> Fingerprint:
-    """`salt` is whatever else decides on the row, and `shared` the local images that every row is given."""
-    remasked = b""
+def outcome_hash(status: str, response_type: str | None, response: str | None) -> str:
+    """As `OUTCOME_SQL`."""
+    return _md5(f"{response_type}{response}") if status == "result" else status
+
+
+def salted(digest: str, salts: list[str]) -> str:
+    """A row's stat hash as one step's."""
+    return _md5(digest + "".join(salts))[:16] if salts else digest
+
+
+def salted_sql(digest: str, salts: list[str]) -> str:
+    """As `salted`. It is null while a step that it reads has no outcome."""
+    return f"md5({' || '.join([digest, *salts])})[:16]" if salts else digest
+
+
+def fingerprint_of(row: Row, options: InputOptions) -> tuple[Fingerprint, list[Picture]]:
+    """Of the input's row, before any step. Also gives the media that it names."""
+    if row.is_file:
+        files = [row.file.address]
+        media = [Picture(row.file.address, page=row.columns.get("page"), is_video="video" in row.columns)]
+        columns = hash_of_columns(row, options)
+    else:
+        columns = hash_of_columns(row, options, layout=(layout := _layout(row, options)))
+        media = _media(row, *layout)
+        files = sorted({one.address for one in media if one.address and scheme_of(one.address) == "file"})
+    stamps = [row.file.stamp if "://" in address else stamp_of_file(address) for address in files]
+    return Fingerprint(_hash(bytes.fromhex(columns) + " ".join(stamps).encode()), columns, tuple(files)), media
+
+
+def hash_of_columns(row: Row, options: InputOptions, salt: str = "", layout: _Layout | None = None) -> str:
+    """`salt` is whatever else decides on the row."""
     if row.is_file:  # its own columns say where the file lies, which a copy changes
         added = sorted(item for item in row.columns.items() if item[0] not in _OF_A_FILE)
-        text, files = _hash((_ENCODER.encode(added) if added else "").encode() + salt.encode()), [row.file.address]
-    else:
-        chat, images = options.chat_column(row.columns), options.media_columns(row.columns)
-        root = resolve(options.image_root) if options.image_root else row.file.folder
-        values = sorted([item for item in row.columns.items() if item[1] is not None])
-        remote_root = root if "://" in root else None
-        cells = _ENCODER.encode([values, chat, images, remote_root, row.error and row.error.kind])
-        text = _hash((cells + salt).encode())
-        # panscan 0.1 masked more than credentials. Its results for such rows fail the quick test, and are mended.
-        if "://" in cells and ("=" in cells or "@" in cells) and redact(cells) != redact_widely(cells):
-            remasked = b"remasked"
-        files = _local_files(row, chat, images, root)
-    files += shared
-    stamps = [row.file.stamp if "://" in address else _stamp(address) for address in files]
-    return Fingerprint(_hash(text + remasked + " ".join(stamps).encode()), text, tuple(files))
+        return _hash(((_ENCODER.encode(added) if added else "") + salt).encode())
+    chat, names, root = layout or _layout(row, options)
+    values = sorted([item for item in row.columns.items() if item[1] is not None])
+    cells = [values, chat, names, root if "://" in root else None, row.error and row.error.kind]
+    return _hash((_ENCODER.encode(cells) + salt).encode())
 
 
 def stored_form(record: Record) -> str:
     if not (known := record.fingerprint):
-        return NO_FINGERPRINT
+        return 2 * UNKNOWN
     hashes = {picture.address: picture.sha256 for picture in record.media}
-    halves = known.quick + _exact(known, [hashes.get(address, "") for address in known.files])
-    return halves.hex() + (known.settings and f"-{known.settings}")
+    files = " ".join(hashes.get(address, "") for address in known.files)
+    return known.stat + _hash(bytes.fromhex(known.columns) + files.encode()) + (known.settings and f"-{known.settings}")
 
 
 def settings_in(stored: str) -> str:
     return stored[33:]
 
 
-def quick_halves(stored: list[str]) -> bytes:
-    return bytes.fromhex("".join(text[:16] for text in stored))
-
-
-def exact_matches(record: Record, stored: str) -> bool:
+def has_same_content(record: Record, stored: str) -> bool:
     return stored_form(record)[16:32] == stored[16:32]
 
 
-def _exact(known: Fingerprint, file_hashes: list[str]) -> bytes:
-    return _hash(known.text + " ".join(file_hashes).encode())
+def hash_of(values: Any) -> str:
+    return _hash(_ENCODER.encode(values).encode())
 
 
-def _local_files(row: Row, chat: str | None, images: list[str], root: str) -> list[str]:
+def address_of(picture: Picture) -> str | None:
+    """As it is stored."""
+    return with_page(storable(redact_address(picture.address)), picture.page) if picture.address else None
+
+
+def storable(text: str) -> str:
+    """Parquet holds UTF-8 alone, and a file's name may be any bytes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _layout(row: Row, options: InputOptions) -> _Layout:
+    root = resolve(options.image_root) if options.image_root else row.file.folder
+    return options.chat_column(row.columns), options.media_columns(row.columns), root
+
+
+def _media(row: Row, chat: str | None, names: list[str], root: str) -> list[Picture]:
     items: list[Any] = []
     try:
-        for name in images:
+        for name in names:
             items += pictures_in(row.columns.get(name), root)
         if chat:
             items += [item for turn in parse_chat(row.columns[chat], root).turns for item in turn.items]
     except RowError:
         pass  # the row will fail when it is read
-    return sorted({i.address for i in items if isinstance(i, Picture) and i.address and scheme_of(i.address) == "file"})
+    return [item for item in items if isinstance(item, Picture)]
 
 
-def _stamp(path: str) -> str:
+def stamp_of_file(path: str) -> str:
     try:
         status = os.stat(path)
     except NotADirectoryError:
@@ -99,8 +134,12 @@ def _stamp_in_zip(address: str) -> str:
         return "absent"
 
 
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _md5(text: str) -> str:
+    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
 _ENCODER = json.JSONEncoder(

@@ -11,27 +11,33 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.store.output import RUN_ID, Output
+from pipeline.store.files import MANIFEST, RUN_ID, Output
 from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
 
-FORMAT_VERSION = 2
-MANIFEST = "run.json"
+FORMAT_VERSION = 3
 _LIBRARIES = ("panscan", "ray", "torch", "torchvision", "transformers", "tokenizers", "pillow", "pyarrow", "vllm")
-Status = Literal["running", "finished", "interrupted", "failed"]
+RunStatus = Literal["running", "finished", "interrupted", "failed"]
+PLAIN = "response"  # the name of a plain job's one step, whose folder is the output itself
+# A key that is not named here counts as one that affects results, so a new one cannot be forgotten.
+_HARMLESS = ("output.", "evaluation.", "fetch.", "resources.", "decode.max_pixels", "model.base_url", "model.api_key")
 
 
 class Manifest(BaseModel):
     format_version: int
-    status: Status = "running"
+    status: RunStatus = "running"
     run_id: str
     config: dict[str, Any]
     model_commit: str | None
     model_files: dict[str, str] | None = None
+    model_stamps: dict[str, str] = Field(default_factory=dict)  # those files' sizes and times, when they were hashed
+    step: str | None = None  # its name, in a step's folder
     settings_id: str = ""  # of `config`, in a step's folder
     redone_with: dict[str, dict[str, Any]] = Field(default_factory=dict)  # other `generation` sections, by their ids
     executor: str | None = None  # "local" or "ray", if it had rows to do
     engine_died: bool = False  # and that ended the run
+    commits: int = 0  # of this run so far, by which a reader sees that parts have moved
+    input_hash: str = ""  # of the input's ids
     versions: dict[str, str]
     counts: dict[str, int] = Field(default_factory=dict)
     errors: dict[str, int] = Field(default_factory=dict)
@@ -40,30 +46,33 @@ class Manifest(BaseModel):
     notices: list[str] = Field(default_factory=list)
 
     @classmethod
-    def start(
-        cls, run_id: str, settings: dict[str, Any], checkpoint: Checkpoint, version: int = FORMAT_VERSION
-    ) -> "Manifest":
+    def start(cls, run_id: str, settings: dict[str, Any], checkpoint: Checkpoint) -> "Manifest":
         return cls(
-            format_version=version,
+            format_version=FORMAT_VERSION,
             run_id=run_id,
             config=settings,
             model_commit=checkpoint.commit,
             model_files=checkpoint.files,
+            model_stamps=checkpoint.stamps,
             versions=_versions(),
             timings={"started": datetime.now(UTC).isoformat(timespec="seconds")},
         )
 
     @classmethod
-    def load(cls, output: Output, name: str = MANIFEST) -> "Manifest | None":
-        if (content := output.read(name)) is None:
+    def parse(cls, content: bytes | None, place: str) -> "Manifest | None":
+        if content is None:
             return None
         try:
             fields = json.loads(content)
             if fields["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{output} was written by a newer panscan; upgrade to open it")
+                raise UsageError(f"{place} was written by a newer panscan; upgrade to open it")
             return cls.model_validate(fields)
         except (ValueError, ValidationError, KeyError, TypeError):
-            raise UsageError(f"{output}/{name} is damaged, or is not panscan's; choose another folder") from None
+            raise UsageError(f"{place} is damaged, or is not panscan's; choose another folder") from None
+
+    @classmethod
+    def load(cls, output: Output, name: str = MANIFEST) -> "Manifest | None":
+        return cls.parse(output.read(name), f"{output}/{name}")
 
     @classmethod
     def require(cls, output: Output) -> "Manifest":
@@ -71,20 +80,31 @@ class Manifest(BaseModel):
             return manifest
         raise UsageError(f"{output} is not a panscan output: there is no {MANIFEST} in it; give a job's output.path")
 
-    def save(self, output: Output, describes_folder: bool = True) -> None:
-        """A run that stopped before it changed the folder leaves only its own record."""
-        content = json.dumps(self.model_dump(), indent=2).encode() + b"\n"
-        for name in [record_of(self.run_id), *([MANIFEST] if describes_folder else [])]:
-            output.write(name, content)
+    @property
+    def content(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=2).encode() + b"\n"
 
     @property
     def steps(self) -> list[str]:
-        """Their names, if this is the folder of a whole recipe."""
+        """Their names, if this is the folder above a job's steps."""
         return [step["name"] for step in self.config.get("steps") or []]
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.config["model"]["name"], self.model_commit, self.model_files)
+        return Checkpoint(self.config["model"]["name"], self.model_commit, self.model_files, self.model_stamps)
+
+
+def prefix_of(step: str) -> str:
+    """Of the names of a step's files."""
+    return "" if step == PLAIN else f"{step}/"
+
+
+def affecting_results(config: dict[str, Any]) -> dict[str, Any]:
+    """By key. The filter and the other keys of `input` are left out, since they show in each row's fingerprint."""
+    sections = {name: section for name, section in config.items() if isinstance(section, dict)}
+    values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    harmless = [key for key in values if key.startswith((*_HARMLESS, "input.")) and key != "input.reference_turn"]
+    return {key: value for key, value in values.items() if key not in harmless}
 
 
 @cache
@@ -92,10 +112,10 @@ def _versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 
 
-def history(output: Output) -> Iterator[Manifest]:
+def history(output: Output, prefix: str = "") -> Iterator[Manifest]:
     """The record of each run, from the latest."""
-    for name in reversed(output.listing("runs")):
-        if re.fullmatch(rf"{RUN_ID}\.json", name) and (manifest := Manifest.load(output, f"runs/{name}")):
+    for name in reversed(output.listing(f"{prefix}runs")):
+        if re.fullmatch(rf"{RUN_ID}\.json", name) and (manifest := Manifest.load(output, f"{prefix}runs/{name}")):
             yield manifest
 
 
@@ -104,7 +124,9 @@ def outdated_note(count: int) -> str:
 
 
 def new_run_id() -> str:
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
+    """They sort by time."""
+    now = datetime.now(UTC)
+    return f"{now:%Y%m%dT%H%M%S}-{now.microsecond:05x}{secrets.randbelow(16):x}"
 
 
 def record_of(run_id: str) -> str:

@@ -29,6 +29,19 @@ def write_tables(stream: IO[bytes], tables: Iterable[pa.Table], schema: pa.Schem
     return count
 
 
+def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in filter(len, batches):
+        if group and (rows + len(batch) > GROUP_ROWS or size + batch.nbytes > GROUP_BYTES):
+            yield pa.Table.from_batches(group)
+            group, rows, size = [], 0, 0
+        group.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+    if group:
+        yield pa.Table.from_batches(group)
+
+
 def _groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     group: list[dict[str, Any]] = []
     used = 0

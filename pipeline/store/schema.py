@@ -1,19 +1,20 @@
-"""The columns of `data/` and `errors/`, and records as their rows."""
+"""The columns of `data/`, `errors/` and `skipped/`, and records as their rows."""
 
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.store.fingerprint import stored_form
-from pipeline.store.output import Folder, OutputOptions
+from pipeline.store.files import OutputOptions, Status
+from pipeline.store.fingerprint import address_of, storable, stored_form
 from stages.core.conversation import Message, Text
-from stages.core.record import RETURNED_TEXT, Picture, Record
-from stages.io.address import redact, redact_address
-from stages.media.pages import with_page
+from stages.core.record import Record
+from stages.io.address import redact
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string(), "image": pa.string()})
 _INFO = {"sha256": pa.string(), "width": pa.int32(), "height": pa.int32(), "crops": pa.list_(pa.list_(pa.int32()))}
-DATA_1 = pa.schema(
+_CLIP = {"path": pa.string(), "sha256": pa.string(), "width": pa.int32(), "height": pa.int32()}
+_REGION = {"label": pa.string(), "box": pa.list_(pa.float64()), "text": pa.string(), "score": pa.float64()}
+DATA = pa.schema(
     {
         "id": pa.string(),
         "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)})),
@@ -31,15 +32,14 @@ DATA_1 = pa.schema(
         "option_logprobs": pa.list_(pa.float64()),
         "input": pa.string(),
         "fingerprint": pa.string(),
+        "reasoning": pa.string(),
+        "responses": pa.list_(pa.string()),
+        "video_info": pa.list_(pa.struct(_CLIP | {"duration": pa.float64(), "times": pa.list_(pa.float64())})),
+        "response_type": pa.string(),
+        "regions": pa.list_(pa.struct(_REGION)),
+        "embedding": pa.list_(pa.float32()),
     }
 )
-_CLIP = {"path": pa.string(), "sha256": pa.string(), "width": pa.int32(), "height": pa.int32()}
-_ADDED_IN_2 = {
-    "reasoning": pa.string(),
-    "responses": pa.list_(pa.string()),
-    "video_info": pa.list_(pa.struct(_CLIP | {"duration": pa.float64(), "times": pa.list_(pa.float64())})),
-}
-DATA = pa.schema([*DATA_1, *_ADDED_IN_2.items()])
 ERRORS = pa.schema(
     {
         "id": pa.string(),
@@ -53,9 +53,11 @@ ERRORS = pa.schema(
 )
 SKIPPED = pa.schema({"id": pa.string(), "input": pa.string(), "fingerprint": pa.string()})
 _OF_A_CLIP = ("sha256", "width", "height", "duration", "times")
-FOLDERS: dict[Folder, pa.Schema] = {"data": DATA, "errors": ERRORS}
-OUTCOMES: dict[Folder, pa.Schema] = FOLDERS | {"skipped": SKIPPED}  # each id is in one of these
-COLUMNS: dict[Folder, pa.Schema] = OUTCOMES | {"replaced": DATA}
+SCHEMAS: dict[Status, pa.Schema] = {"result": DATA, "error": ERRORS, "skip": SKIPPED, "replaced": DATA}
+
+
+def status_of(record: Record) -> Status:
+    return "skip" if record.skipped else "error" if record.failure else "result" if record.reply else "not_run"
 
 
 def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
@@ -79,8 +81,9 @@ def data_row(record: Record, options: OutputOptions) -> dict[str, Any]:
             {"sha256": picture.sha256, "width": picture.width, "height": picture.height, "crops": picture.crops}
             for picture in record.images
         ],
-        "prompt": RETURNED_TEXT if reply.is_text else record.prompt,
+        "prompt": record.prompt,
         "response": storable(reply.text),
+        "response_type": reply.type,
         "finish_reason": reply.finish_reason,
         "prompt_tokens": reply.token_counts[0],
         "completion_tokens": reply.token_counts[1],
@@ -118,12 +121,3 @@ def error_row(record: Record) -> dict[str, Any]:
         "input": storable(record.input),
         "fingerprint": stored_form(record),
     }
-
-
-def address_of(picture: Picture) -> str | None:
-    return with_page(storable(redact_address(picture.address)), picture.page) if picture.address else None
-
-
-def storable(text: str) -> str:
-    """Parquet holds UTF-8 alone, and a file's name may be any bytes."""
-    return text.encode(errors="backslashreplace").decode()

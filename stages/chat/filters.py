@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 
 from stages.chat.expressions import Sandbox
 from stages.core.errors import RowError, first_line
-from stages.core.record import SKIPPED, Record
+from stages.core.record import SKIPPED, ImageFilter, Record
 
 _JINJA = Sandbox()
 _JINJA.globals.update(len=len, min=min, max=max, abs=abs)
@@ -58,23 +58,25 @@ def _checked(source: str) -> str:
 Filter = Annotated[str, AfterValidator(_checked)]
 
 
-def filter_by_columns(record: Record, source: str, columns: dict[str, Any]) -> None:
-    """If the answer turns on the images' sizes, it is left to `FilterByImages`."""
+def filter_by_columns(source: str, columns: dict[str, Any]) -> ImageFilter | None:
+    """If the answer turns on the images' sizes, it gives what `FilterByImages` needs."""
     try:
         _keep_if(expression(source).holds(columns, image_info=_NoSizes()))
     except _NeedsSizesError:
-        record.filter = source, expression(source).needs(columns)
+        return ImageFilter(source, expression(source).needs(columns))
+    return None
 
 
 class FilterByImages:
     name = "decode"
 
     def __call__(self, record: Record) -> None:
-        if record.filter:
-            (source, columns), record.filter = record.filter, None
-            own = record.images[record.example_images :]
+        if waiting := record.filter:
+            record.filter, own = None, record.images[record.example_images :]
             sizes = [{"width": one.width, "height": one.height, "sha256": one.sha256} for one in own]
-            _keep_if(expression(source).holds(columns, image_info=sizes))
+            _keep_if(expression(waiting.source).holds(waiting.columns, image_info=sizes))
+            if waiting.drops_images:
+                record.images, record.failure = record.images[: record.example_images], waiting.failure
 
 
 def _keep_if(wanted: bool) -> None:

@@ -26,9 +26,11 @@ def apply(stages: list[Stage], record: Record, meter: Meter) -> None:
     meter.status.row = ""
 
 
-async def apply_concurrently(stage: AsyncStage, records: list[Record]) -> None:
-    async def one(record: Record) -> None:
+async def apply_async(stage: AsyncStage, record: Record) -> None:
+    if not record.failure:
         with _failing(record, stage.name):
             await stage(record)
 
-    await asyncio.gather(*(one(record) for record in records if not record.failure))
+
+async def apply_concurrently(stage: AsyncStage, records: list[Record]) -> None:
+    await asyncio.gather(*(apply_async(stage, record) for record in records))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 SKIPPED = "skipped"  # the kind of a `Failure` that is none: a filter dropped the row
-RETURNED_TEXT = "(a function, which returned text)"  # in place of a prompt, so that 1.10 is never read as a number
+ResponseType = Literal["text", "json"]
 FinishReason = Literal["stop", "length", "repetition"]
 
 
@@ -59,7 +59,7 @@ class Reply:
     option_logprobs: list[float] | None = None
     reasoning: str | None = None
     samples: list[str] | None = None  # under `generation.n` above 1: every reply, this one first
-    is_text: bool = False  # a function returned it as such, and not as JSON
+    type: ResponseType = "text"
     samples_cut: int = 0  # of the others
     at_stop_string: bool = False  # one of `generation.stop` ended it
     usage: tuple[int | None, int | None] | None = None  # from a server, which gives no ids, and may give no counts
@@ -83,10 +83,19 @@ class Failure:
 
 
 class Fingerprint(NamedTuple):
-    quick: bytes
-    text: bytes
+    stat: str  # a hash of the row's columns, and of its files' sizes and times
+    columns: str  # of its columns alone
     files: tuple[str, ...]
     settings: str = ""  # the id of those that make its result, in a folder that may have several
+
+
+class ImageFilter(NamedTuple):
+    """A filter whose answer turns on the images' sizes, and what follows if it keeps the row."""
+
+    source: str
+    columns: dict[str, Any]
+    drops_images: bool = False  # they were fetched for it alone
+    failure: Failure | None = None  # that composing the row met
 
 
 @dataclass
@@ -102,7 +111,7 @@ class Record:
     images: list[Picture] = field(default_factory=list)
     videos: list[Picture] = field(default_factory=list)
     example_images: int = 0  # the first of `images`, which are those of `prompt.examples`
-    filter: tuple[str, dict[str, Any]] | None = None  # one that waits for the images' sizes, with its columns
+    filter: ImageFilter | None = None
     columns: dict[str, Any] | None = None  # for a step that is a function
     as_given: tuple[list[Message], list[Picture]] | None = None  # while frames stand in for its clips
     generation: GenerationOptions | None = None  # in place of the config's

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from stages.core.errors import RowError, UsageError, first_line
+from stages.core.local_modules import Module, imported_by, provide
 
 SPEC = r"^.+:[\w.]+$"
 
@@ -28,6 +29,7 @@ class UserCode:
     path: str  # empty for a module with no source file
     folder: str  # that it, and what it imports, may be found in
     source: bytes = field(repr=False)
+    imports: tuple[Module, ...] = field(repr=False)  # the user's own modules that it needs, and itself if it is one
 
     @classmethod
     def find(cls, spec: str, key: str) -> "UserCode":
@@ -35,10 +37,12 @@ class UserCode:
         try:
             if place.endswith(".py"):
                 path = os.path.abspath(os.path.expanduser(place))
-                return cls(spec, key, path, os.path.dirname(path), Path(path).read_bytes())
+                folder, source = os.path.dirname(path), Path(path).read_bytes()
+                return cls(spec, key, path, folder, source, imported_by(source, "", folder))
             _look_in(folder := os.getcwd())
             origin = found.origin if (found := find_spec(place)) and found.has_location else None
-            return cls(spec, key, origin or "", folder, Path(origin).read_bytes() if origin else b"")
+            source, imports = Path(origin).read_bytes() if origin else b"", f"import {place}".encode()
+            return cls(spec, key, origin or "", folder, source, imported_by(imports, "", folder))
         except Exception as error:  # finding a module runs its package's code
             raise UsageError(f"{key}: cannot import {spec}: {first_line(error)}") from None
 
@@ -51,14 +55,18 @@ class UserCode:
         return self.spec.rpartition(":")[2]
 
     @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.name.encode() + b"\0" + self.source).hexdigest()
+    def digests(self) -> dict[str, str]:
+        """Of the code, and of each module that it imports."""
+        imports = {f"{one.name}.py": one.source for one in self.imports if one.path != self.path}
+        sources = {"code": self.name.encode() + b"\0" + self.source} | imports
+        return {name: hashlib.sha256(source).hexdigest() for name, source in sources.items()}
 
     def load(self) -> Any:
         _look_in(self.folder)
+        provide(self.imports)
         try:
             if self.is_file:
-                found: Any = _module(self.path, self.source)
+                found: Any = _module(self.path, self.source, self.imports)
                 for name in self.name.split("."):
                     found = getattr(found, name)
             else:
@@ -103,7 +111,7 @@ def _look_in(folder: str) -> None:
 
 
 @cache
-def _module(path: str, source: bytes) -> ModuleType:
+def _module(path: str, source: bytes, _imports: tuple[Module, ...]) -> ModuleType:
     module = ModuleType(f"_panscan_{hashlib.sha256(path.encode() + source).hexdigest()[:12]}")
     module.__file__, sys.modules[module.__name__] = path, module  # dataclasses look their module up
     exec(compile(source, path, "exec"), vars(module))

@@ -2,12 +2,13 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stages.core.errors import UsageError, first_line
 from stages.core.user_code import UserCode
-from stages.engines.digest import digests_of
+from stages.engines.digest import digest_of, stamps_of
 from stages.engines.options import ModelOptions
 from stages.engines.table import ENGINES, FUNCTION
 
@@ -19,16 +20,35 @@ class Checkpoint:
     name: str  # a hub name, an absolute folder, or a server's name for its model
     commit: str | None = None
     files: dict[str, str] | None = field(default=None, compare=False)  # a folder's and an adapter's, with digests
+    stamps: dict[str, str] = field(default_factory=dict, compare=False)  # of those that lie on disk
     adapter: "Checkpoint | None" = None
     trusted: bool = False  # its own code may run
     code: UserCode | None = None  # in place of a model
+
+    def path_of(self, file: str) -> Path:
+        if self.adapter and file.startswith(_OF_ADAPTER):
+            return Path(self.adapter.name, file.removeprefix(_OF_ADAPTER))
+        return Path(self.name, file)
+
+    def hashed(self, earlier: "Checkpoint | None" = None) -> "Checkpoint":
+        """With its files' digests. A file is read whole, unless its size and times are as they were `earlier`."""
+        known = (
+            {(file, earlier.stamps.get(file)): one for file, one in (earlier.files or {}).items()} if earlier else {}
+        )
+
+        def digest(file: str, stamp: str) -> tuple[str, str]:
+            return file, known.get((file, stamp)) or digest_of(self.path_of(file), stamp)
+
+        with ThreadPoolExecutor(8) as threads:
+            found = dict(threads.map(digest, self.stamps, self.stamps.values()))
+        return replace(self, files=found | (self.files or {})) if found else self
 
 
 def find_checkpoint(model: ModelOptions, earlier: Checkpoint | None = None) -> Checkpoint:
     """The hub commit of an `earlier` run stays pinned, so a model that was updated there does not mix in."""
     if model.engine == FUNCTION:
         (code := UserCode.find(model.name, "function")).load()
-        return Checkpoint(model.name, files={"code": code.digest}, code=code)
+        return Checkpoint(model.name, files=code.digests, code=code)
     if not ENGINES[model.engine].loads_weights:
         return Checkpoint(model.name)
     name, adapter = model.name, None
@@ -45,11 +65,11 @@ def find_checkpoint(model: ModelOptions, earlier: Checkpoint | None = None) -> C
             adapter, (name, revision) = found, _base_of(config)
             pinned = earlier and earlier.commit
             found, _ = _find(name, pinned or revision, f"the base model of {adapter.name}", ("config.json",))
-    files = None if found.commit else digests_of(found.name, model.trust_remote_code)
-    if adapter:
-        own = {"commit": adapter.commit} if adapter.commit else digests_of(adapter.name)
-        files = (files or {}) | {_OF_ADAPTER + file: digest for file, digest in own.items()}
-    return replace(found, files=files, adapter=adapter, trusted=model.trust_remote_code)
+    stamps = {} if found.commit else stamps_of(found.name, model.trust_remote_code)
+    if adapter and not adapter.commit:
+        stamps |= {_OF_ADAPTER + file: stamp for file, stamp in stamps_of(adapter.name).items()}
+    files = {f"{_OF_ADAPTER}commit": adapter.commit} if adapter and adapter.commit else None
+    return replace(found, files=files, stamps=stamps, adapter=adapter, trusted=model.trust_remote_code)
 
 
 def _base_of(config: Path) -> tuple[str, str | None]:

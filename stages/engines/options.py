@@ -10,7 +10,7 @@ from stages.engines.table import ENGINES
 
 
 class ModelOptions(Options):
-    name: str = Field(min_length=1)
+    name: str
     revision: str | None = None
     adapter: str | None = Field(None, min_length=1)
     trust_remote_code: bool = False

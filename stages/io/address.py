@@ -14,7 +14,7 @@ import fsspec
 from fsspec.implementations.zip import ZipFileSystem
 
 from stages.core.errors import first_line
-from stages.io.credentials import mask, mask_widely
+from stages.io.credentials import mask
 from stages.io.guard import table_session
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
@@ -131,10 +131,6 @@ def redact(text: str) -> str:
     if "://" not in text:
         return text
     return _URL.sub(lambda found: mask(url := found[0].rstrip(_PUNCTUATION)) + found[0][len(url) :], text)
-
-
-def redact_widely(text: str) -> str:
-    return _URL.sub(lambda url: mask_widely(url[0]), text) if "://" in text else text
 
 
 def redact_address(address: str) -> str:

@@ -40,6 +40,19 @@ def atomic_write(
             os.remove(temporary)
 
 
+def move(source: str, target: str) -> None:
+    """The target appears whole. An object store copies, so after a crash the source may still be there too."""
+    if scheme_of(source) != "file":
+        (store, old), (_, new) = locate(source), locate(target)
+        with store_errors():
+            store.cp_file(old, new)
+            store.rm_file(old)
+        return
+    os.makedirs(folder := os.path.dirname(target), exist_ok=True)
+    os.replace(source, target)
+    _sync_folder(folder)
+
+
 def _sync_folder(path: str) -> None:
     """So that after a power cut, no later removal has taken effect without this file."""
     descriptor = os.open(path, os.O_RDONLY)

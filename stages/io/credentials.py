@@ -17,26 +17,12 @@ _PAGING = re.compile(r"(page|next|continuation|pagination|sync) ?token$")
 # These hold a credential in some APIs, as `key` does at Google and `code` at Azure, and a plain word in others.
 _SHORTEST_SECRET = {"key": 6, "pass": 6, "auth": 6, "code": 20, "session": 20}
 _FILE_NAME = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,4}$")
-_ONCE_MASKED = re.compile(
-    r"token|secret|passw|pwd|signature|credential|auth(?!or$)|jwt|hmac|session|(^|[-_])(sig|code|pass)$|key(id)?$", re.I
-)
 
 
 def mask(url: str) -> str:
     if not url.lower().startswith(_CONTAINERS):
         url = _USER.sub(lambda user: "***@" if ":" in user[1] or _looks_secret(user[1], 16) else user[0], url)
     return _PARAMETER.sub(lambda pair: f"{pair[1]}=***" if _is_credential(pair[1], pair[2]) else pair[0], url)
-
-
-def mask_widely(url: str) -> str:
-    """As panscan 0.1 did, whose folders hold ids and addresses in this form."""
-    if not url.lower().startswith(_CONTAINERS):
-        url = _USER.sub("***@", url)
-    return re.sub(
-        r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*",
-        lambda pair: f"{pair[1]}=***" if _ONCE_MASKED.search(pair[1]) else pair[0],
-        url,
-    )
 
 
 def _is_credential(name: str, value: str) -> bool:

@@ -42,7 +42,7 @@ def prefilled(monkeypatch):
     """Gives the prompt tokens that a session has computed."""
     counts = Counter()
     monkeypatch.setattr(Meter, "count", lambda _, name, amount=1: counts.update({name: amount}))
-    return lambda model: model._running[1].meter.status.prompt_tokens - counts["prompt_tokens_reused"]
+    return lambda model: model._loop.runner.meter.status.prompt_tokens - counts["prompt_tokens_reused"]
 
 
 def expected(name, n, text, tokens=4):

@@ -38,7 +38,8 @@ def test_a_changed_filter_does_the_rows_that_it_lets_in_and_moves_out_those_that
     result, asked = run_scripted(tmp_path, path, filter="score <= 10")
     assert (asked, sorted(replies(tmp_path / "out")), result.filtered) == (["q0", "q1"], ["0", "1", "2"], 1)
     assert list(stored(tmp_path / "out", "replaced")) == list(stored(tmp_path / "out", "skipped")) == ["3"]
-    assert (run_scripted(tmp_path, path)[1], stored(tmp_path / "out", "skipped")) == (["q3"], {})
+    assert (run_scripted(tmp_path, path)[1], stored(tmp_path / "out", "skipped")) == ([], {})
+    assert replies(tmp_path / "out") == {str(n): f"q{n}" for n in range(4)}
     assert "was skipped" not in invoke("show", tmp_path / "out", "3").stdout
 
 

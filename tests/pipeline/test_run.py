@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 
 from pipeline.errors import RunFailedError
-from pipeline.execution import execute
+from pipeline.execute import choosing
+from pipeline.execute.writing import PartWriter
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture, turn
 from tests.support.echo import manifest, questions, run_echo, stored, write_jsonl
@@ -89,7 +90,7 @@ def test_a_second_run_does_only_what_is_missing(tmp_path, monkeypatch):
     assert run_echo(tmp_path, path).failed == 0
     assert (len(stored(out)), stored(out, "errors")) == (41, {})
 
-    monkeypatch.setitem(execute._EXECUTORS, "local", lambda *_, **__: pytest.fail("there is nothing to do"))
+    monkeypatch.setitem(choosing._EXECUTORS, "local", lambda *_, **__: pytest.fail("there is nothing to do"))
     assert run_echo(tmp_path, path).skipped == 41
 
 
@@ -100,13 +101,25 @@ def test_a_folder_with_someone_elses_parquet_is_left_alone(tmp_path):
         run_echo(tmp_path, questions(tmp_path, 1), overwrite=True)
 
 
-def test_the_audit_catches_a_doubled_row(tmp_path):
+def test_a_doubled_row_is_stored_once_by_the_next_run_unless_a_users_file_would_change(tmp_path):
     path = questions(tmp_path, 3)
     run_echo(tmp_path, path)
     (part,) = (tmp_path / "out/data").iterdir()
-    part.with_name("copy.parquet").write_bytes(part.read_bytes())
-    with pytest.raises(RunFailedError, match="3 stored twice"):
+    (copy := part.with_name("copy.parquet")).write_bytes(part.read_bytes())
+    with pytest.raises(UsageError, match=r"did not write: data/copy\.parquet"):
         run_echo(tmp_path, path)
+    copy.rename(part.with_name("part-20000101T000000-000000-1.parquet"))
+    assert (run_echo(tmp_path, path).skipped, len(stored(tmp_path / "out"))) == (3, 3)
+
+
+@pytest.mark.parametrize(("times", "found"), [(0, "1 input id.s. missing and 0"), (2, "0 input id.s. missing and 1")])
+def test_the_audit_catches_a_row_that_a_writer_lost_or_doubled(tmp_path, monkeypatch, times, found):
+    write = PartWriter.write
+    monkeypatch.setattr(PartWriter, "write", lambda self, n, rows, a: write(self, n, rows[:1] * times + rows[1:], a))
+    with pytest.raises(RunFailedError, match=found):
+        run_echo(tmp_path, questions(tmp_path, 3))
+    monkeypatch.undo()
+    assert (run_echo(tmp_path, questions(tmp_path, 3)).done, len(stored(tmp_path / "out"))) == (3, 3)
 
 
 def test_secrets_in_urls_reach_no_file_and_no_message(tmp_path, server, capfd):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.execution.ray import cluster
+from pipeline.execute.ray import cluster
 from tests.support.paths import ROOT
 
 BIN = Path(sys.executable).parent

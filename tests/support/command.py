@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from pipeline.commands.app import main
+from pipeline.cli.app import main
 
 
 def invoke(*arguments, cwd="."):

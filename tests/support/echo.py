@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from pipeline.execution.job import DropPixels, Job
+from pipeline.execute.worker import DropPixels, Worker
 from pipeline.run import run_as
+from pipeline.store.files import Output
 from pipeline.store.manifest import history
-from pipeline.store.output import Output
 from stages.chat.filters import FilterByImages
 from stages.core.record import Reply
 from stages.media.decode import Decode
@@ -24,7 +24,7 @@ class Echo:
         record.reply = Reply(f"{record.messages[-1].text} {sizes}".strip(), "stop", [1], [2])
 
 
-class EchoJob(Job):
+class EchoWorker(Worker):
     def cpu_stages(self, meter):
         return [Decode(self.decode_options, meter), FilterByImages(), DropPixels(self.embed_images)]
 
@@ -44,13 +44,13 @@ def echo_config(folder, path, executor="local", **sections):
     return make_config(str(model), path, sections.pop("output", Path(folder, "out")), **sections)
 
 
-def run_echo(folder, path, overwrite=False, job_type=EchoJob, redo=None, **sections):
+def run_echo(folder, path, overwrite=False, worker_type=EchoWorker, redo=None, **sections):
     """Checks that the rows ran on the executor that was asked for."""
     config = echo_config(folder, path, **sections)
     output = Output(config.output.path)
     earlier = {record.run_id for record in history(output)}
     try:
-        return run_as(job_type, config, overwrite, redo)
+        return run_as(worker_type, config, overwrite, redo)
     finally:
         used = {record.executor for record in history(output) if record.run_id not in earlier}
         assert used <= {config.resources.executor, None}

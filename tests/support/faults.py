@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from pipeline.commands import app
-from pipeline.commands import run as run_command
-from pipeline.execution import commits
-from pipeline.planning import joins, planner, survey
+from pipeline.cli import app
+from pipeline.cli import run as run_command
+from pipeline.execute import writing
+from pipeline.inputs import splitting
+from pipeline.plan import scan
 from pipeline.run import run_as
-from pipeline.sources import splitting
 from stages.engines.base import EngineDiedError
 from tests.support.chats import encoded, picture
-from tests.support.echo import Echo, EchoJob, manifest, stored, write_jsonl
+from tests.support.echo import Echo, EchoWorker, manifest, stored, write_jsonl
 from tests.support.paths import ROOT
 from tests.support.processes import Watched
 
@@ -35,10 +35,10 @@ def maybe_die(stage, record, folder):
         raise EngineDiedError from RuntimeError("CUDA error: an illegal memory access\nand advice")
 
 
-class SlowJob(EchoJob):
+class SlowWorker(EchoWorker):
     @property
     def folder(self):
-        return Path(self.reading.input.path).parent
+        return Path(self.engine_settings.checkpoint.name).parent
 
     def fetch(self, meter):
         fetch = super().fetch(meter)
@@ -134,15 +134,10 @@ class Drill:
 
 
 if __name__ == "__main__":
-    from tests.support.faults import SlowJob as ImportableJob
+    from tests.support.faults import SlowWorker as ImportableWorker
 
-    commits.COMMIT_SECONDS = 0.5
+    writing.COMMIT_SECONDS = 0.5
     if os.environ.get(LARGE):
-        planner.MOST_ROWS_HERE, survey.FIRST_WAVE_ROWS, splitting.SPAN_BYTES, joins.ENTRIES_PER_TASK = (
-            50,
-            50,
-            8000,
-            1000,
-        )
-    run_command.run_job = partial(run_as, ImportableJob)
+        scan.MOST_ROWS_HERE, splitting.SPAN_BYTES = 50, 8000
+    run_command.run_job = partial(run_as, ImportableWorker)
     app.main()

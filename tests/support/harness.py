@@ -5,9 +5,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from pipeline import Config
-from pipeline.config.parts import make_job
-from pipeline.execution.block import Block
-from pipeline.planning.resources import Node, plan_resources
+from pipeline.config.parts import make_worker
+from pipeline.execute.block import Block
+from pipeline.execute.resources import Node, plan_resources
+from pipeline.execute.row import ActiveRow
 from stages.chat.compose import Compose
 from stages.core.apply import apply, apply_concurrently
 from stages.core.errors import RowError
@@ -50,7 +51,7 @@ def fetched(records, fetch):
 class Harness:
     def __init__(self, model, **sections):
         self.config = make_config(model, **sections)
-        self.job = make_job(self.config, find_checkpoint(self.config.model))
+        self.job = make_worker(self.config, find_checkpoint(self.config.model))
         self.meter = Meter()
         self.stages = self.job.cpu_stages(self.meter)
 
@@ -60,7 +61,9 @@ class Harness:
         apply(self.stages, record, self.meter)
         if generation:
             record.request = replace(record.request, options=record.request.options.model_copy(update=generation))
-        return Block.from_arrow(Block([record]).to_arrow()).records[0]
+        return (
+            Block.from_arrow(Block([ActiveRow(row_id, None, [], records={"": record})]).to_arrow()).rows[0].records[""]
+        )
 
     @contextmanager
     def engine(self):

@@ -1,18 +1,19 @@
 """An input's rows, as the read stage gives them."""
 
-from pipeline.config.recipe import read_options
-from pipeline.planning.plan import survey_input
-from pipeline.planning.work import read_records
-from pipeline.store.output import Output
+from pipeline.cli.check.sample import sample_of_input
+from pipeline.config.recipe import steps_of
+from pipeline.store.files import Output
 from tests.support.harness import make_config
 
 
-def survey(config):
-    return survey_input(read_options(config), config.fetch, Output(config.output.path))
+def records_and_notices(config):
+    steps = steps_of(config)
+    with sample_of_input(steps, Output(config.output.path)) as sample:
+        return sample.records(steps[0], sample.rows)
 
 
 def records_of(config):
-    return [record for work in survey(config).work for record in read_records(work, read_options(config))]
+    return records_and_notices(config)[0]
 
 
 def read(path, **sections):
@@ -21,7 +22,7 @@ def read(path, **sections):
 
 
 def notices(path, **sections):
-    return " ".join(survey(make_config(path=path, **sections)).notices)
+    return " ".join(records_and_notices(make_config(path=path, **sections))[1])
 
 
 def gist(records):

@@ -9,14 +9,15 @@ from unittest.mock import patch
 
 import pyarrow.parquet as pq
 
-from pipeline.execution import commits, execute, local
-from pipeline.execution.commits import write_parts
-from pipeline.planning.resources import plan_local
+from pipeline.execute import choosing, local, writing
+from pipeline.execute.execution import Execution
+from pipeline.execute.resources import plan_local
+from pipeline.results.reading import consistently, open_outputs
 from pipeline.run import run_as
-from pipeline.store.output import LOCKS, Output
-from pipeline.store.reading import consistently
+from pipeline.store.files import LOCKS, Output
+from pipeline.store.schema import SCHEMAS
 from stages.core.errors import RowError
-from tests.support.echo import Echo, EchoJob, echo_config
+from tests.support.echo import Echo, EchoWorker, echo_config
 
 _serial = count()
 
@@ -30,49 +31,46 @@ def run_local(
     path,
     overwrite=False,
     failing=(),
-    after_commit=None,
+    after_commit=lambda: None,
     generated=None,
-    job_type=EchoJob,
+    worker_type=EchoWorker,
     redo=None,
+    numbered=True,
     **sections,
 ):
-    """No two replies are equal, and each goes to `generated`. Rows with `failing` ids meet a server that is down."""
+    """`numbered` replies all differ. Each goes to `generated`. Rows with `failing` ids meet a server that is down."""
 
     class Numbered(Echo):
         async def __call__(self, record):
             if record.id in failing:
                 raise RowError("http_503", "the server is down", retryable=True)
             await super().__call__(record)
-            record.reply = replace(record.reply, text=f"{record.reply.text} #{next(_serial)}")
+            record.reply = replace(record.reply, text=record.reply.text + f" #{next(_serial)}" * numbered)
             (generated if generated is not None else []).append(record.reply.text)
 
-    class NumberedJob(job_type):
+    class NumberedWorker(worker_type):
         def engine(self, plan, meter):
             return Numbered()
 
         def count_gpus(self, meter):
             return 0
 
-    def in_step(execution):
-        for run in execution.runs:
-            run.transaction.poll = lambda commits: None  # `after_commit` takes the place of its background passes
+    def note_written(execution, written, note=Execution.note_written):
+        note(execution, written)
+        after_commit()
 
-        def commit(*part):
-            seconds = write_parts(*part)
-            for run in execution.runs:
-                (after_commit or settle)(run.transaction._replacer)
-            return seconds
-
+    def with_no_log(execution):
         execution.run.log.unlink()
-        with patch.multiple(local, write_parts=commit, plan_local=_one_row_at_a_time):
-            return local.run_locally(execution)
+        return local.run_locally(execution)
 
     with (
-        patch.dict(execute._EXECUTORS, {"local": in_step}, clear=True),
-        patch.object(execute, "_crash_in", lambda *_: None),  # or the run after a kill would go to Ray
-        patch.object(commits, "_PART_ROWS", 2),
+        patch.dict(choosing._EXECUTORS, {"local": with_no_log}, clear=True),
+        patch.object(choosing, "_crash_in", lambda *_: None),  # or the run after a kill would go to Ray
+        patch.object(local, "plan_local", _one_row_at_a_time),
+        patch.object(Execution, "note_written", note_written),
+        patch.object(writing, "_PART_ROWS", 2),
     ):
-        return run_as(NumberedJob, echo_config(folder, path, **sections), overwrite, redo)
+        return run_as(NumberedWorker, echo_config(folder, path, **sections), overwrite, redo)
 
 
 def _one_row_at_a_time(*given):
@@ -80,27 +78,19 @@ def _one_row_at_a_time(*given):
     return replace(plan, engine=replace(plan.engine, calls=1))
 
 
-def settle(replacer):
-    if replacer:
-        replacer.settle()
-
-
 @contextmanager
 def before_each_write(action):
-    """Calls `action` before each file that a run writes or removes."""
-    writing, remove = Output.writing, Output.remove
+    """Calls `action` before each file that a run writes, moves or removes."""
 
-    def watched_writing(self, name):
-        if self.claim:
-            action()
-        return writing(self, name)
+    def watched(change):
+        def method(self, name, *rest):
+            if self.lease and (change.__name__ != "remove" or self.exists(name)):
+                action()
+            return change(self, name, *rest)
 
-    def watched_remove(self, name):
-        if self.claim and self.exists(name):
-            action()
-        remove(self, name)
+        return method
 
-    with patch.multiple(Output, writing=watched_writing, remove=watched_remove):
+    with patch.multiple(Output, **{name: watched(getattr(Output, name)) for name in ("writing", "move", "remove")}):
         yield
 
 
@@ -118,19 +108,23 @@ def killed_at(step, output):
             yield deaths
     except Killed:
         deaths.append(step)
-        for locks in list(Path(output).rglob(LOCKS)):  # the process lives on here, so its claims would too
+        for locks in list(Path(output).rglob(LOCKS)):  # the process lives on here, so its leases would too
             shutil.rmtree(locks, ignore_errors=True)
 
 
 def on_disk(output, folder="data"):
-    """Every row of a folder's parquet files, whatever the journal says."""
+    """Every row of a folder's parquet files, as a bare reader sees them."""
     return [row for part in sorted(Path(output, folder).glob("*.parquet")) for row in pq.read_table(part).to_pylist()]
 
 
 def as_read(output):
     """The rows of each folder, as panscan's commands see them."""
-    folders = ("data", "errors", "replaced")
-    return consistently([Output(str(output))], lambda rows: {name: list(rows.rows(name)) for name in folders})
+
+    def read(results):
+        statuses = {"data": "result", "errors": "error", "replaced": "replaced"}
+        return {folder: list(results.scan(status, SCHEMAS[status].names)) for folder, status in statuses.items()}
+
+    return consistently([open_outputs(str(output))], read)
 
 
 def responses(rows):

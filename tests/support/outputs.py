@@ -1,42 +1,37 @@
-"""Output folders for the commands that read them, written by the real writer with no executor."""
+"""Output folders for the commands that read them, written by a real run whose replies the test gives."""
 
-from pipeline.config.parts import make_job
-from pipeline.config.stored import resolved
-from pipeline.execution.commits import write_part
-from pipeline.planning.work import read_records
-from pipeline.store import schema
-from pipeline.store.manifest import Manifest
-from pipeline.store.output import Output
-from stages.core.apply import apply
+import io
+from contextlib import redirect_stderr
+from unittest.mock import patch
+
+from pipeline.execute import writing
+from pipeline.plan import resume
+from pipeline.results.reading import open_outputs
+from pipeline.run import run_as
 from stages.core.errors import RowError
-from stages.core.meter import Meter
 from stages.core.record import Reply
 from stages.engines.checkpoint import Checkpoint
-from tests.support.echo import EchoJob
-from tests.support.harness import fetched, make_config
-from tests.support.inputs import survey
-
-RUN_ID = "20250101T000000-000000"
+from tests.support.echo import EchoWorker
+from tests.support.harness import make_config
 
 
-def write_output(path, folder, replies, job_type=EchoJob, **sections):
+def write_output(path, folder, replies, worker_type=EchoWorker, **sections):
     """`replies` maps an id to its text, to a text and a finish reason, or to None for a failure."""
-    config = make_config(path=path, output=folder, **sections)
-    checkpoint = Checkpoint(config.model.name)
-    job, meter, output = make_job(config, checkpoint, job_type), Meter(), Output(str(folder))
-    found = survey(config)
-    records = fetched([record for part in found.work for record in read_records(part, job.reading)], job.fetch(meter))
-    stages = job.cpu_stages(meter)
-    output.clear("data", schema.DATA)
-    output.clear("errors", schema.ERRORS)
-    for number, record in enumerate(reversed(records)):  # one part each, out of order
-        apply(stages, record, meter)
-        if (reply := replies.get(record.id, "a reply")) is None:
-            record.fail("generate", RowError("planted", "the test says so"))
-        else:
-            record.reply = Reply(*((reply, "stop") if isinstance(reply, str) else reply), [1, 2, 3], [4, 5])
-        write_part(output, config.output, f"part-{RUN_ID}-{number:05}", [record])
-    manifest = Manifest.start(RUN_ID, resolved(config), checkpoint)
-    manifest.status, manifest.counts = "finished", {"chats": found.chats}
-    manifest.save(output)
-    return output
+
+    class Given(worker_type):
+        def engine(self, plan, meter):
+            async def answer(record):
+                if (reply := replies.get(record.id, "a reply")) is None:
+                    raise RowError("planted", "the test says so")
+                record.reply = Reply(*((reply, "stop") if isinstance(reply, str) else reply), [1, 2, 3], [4, 5])
+
+            answer.name = "generate"
+            return answer
+
+    with (
+        patch.object(resume, "find_checkpoint", lambda model, *_: Checkpoint(model.name)),
+        patch.object(writing, "_PART_ROWS", 2),
+        redirect_stderr(io.StringIO()),
+    ):
+        run_as(Given, make_config(path=path, output=folder, resources={"executor": "local"}, **sections), True)
+    return open_outputs(str(folder))

@@ -1,25 +1,26 @@
 """The real job, held at each step of its start until a test has seen it. `python -m tests.support.paced` runs it.
 
-A file beside the input, named for a step, lets that step go on.
+A file in the folder that the environment gives as `FOLDER`, named for a step, lets that step go on.
 """
 
 import asyncio
+import os
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from pipeline.commands import app
-from pipeline.commands import run as run_command
-from pipeline.execution.job import Job
-from pipeline.monitoring import progress
+from pipeline.cli import app
+from pipeline.cli import run as run_command
+from pipeline.execute.progress import progress
+from pipeline.execute.worker import Worker
 from pipeline.run import run_as
 from stages.core.meter import Meter
 from tests.support.clusters import wait_for
 
-REPLIES = "replies"
+FOLDER, REPLIES = "PACED_FOLDER", "replies"
 
 
-class PacedJob(Job):
+class PacedWorker(Worker):
     def cpu_stages(self, meter):
         return super().cpu_stages(self._paced(meter))
 
@@ -49,12 +50,12 @@ class PacedJob(Job):
         return meter
 
     def _wait_for(self, step):
-        wait_for(Path(self.reading.input.path).with_name(step).exists, seconds=300)
+        wait_for(Path(os.environ[FOLDER], step).exists, seconds=300)
 
 
 if __name__ == "__main__":
-    from tests.support.paced import PacedJob as ImportableJob
+    from tests.support.paced import PacedWorker as ImportableWorker
 
     progress._LINE_SECONDS = 0.2
-    run_command.run_job = partial(run_as, ImportableJob)
+    run_command.run_job = partial(run_as, ImportableWorker)
     app.main()

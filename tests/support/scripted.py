@@ -6,10 +6,10 @@ from pathlib import Path
 
 from stages.core.errors import RowError
 from stages.core.record import Reply
-from tests.support.echo import EchoJob, run_echo, stored
+from tests.support.echo import EchoWorker, run_echo, stored
 
 
-class ScriptedJob(EchoJob):
+class ScriptedWorker(EchoWorker):
     """It replies with the prompt's text, a word for each token. A prompt that starts with `fail` fails."""
 
     def engine(self, plan, meter):
@@ -34,7 +34,7 @@ class ScriptedJob(EchoJob):
 def run_scripted(folder, path, **sections):
     """The result, and the prompts that the engine was asked."""
     (log := Path(folder, "asked.jsonl")).write_text("")
-    result = run_echo(folder, path, job_type=ScriptedJob, **sections)
+    result = run_echo(folder, path, worker_type=ScriptedWorker, **sections)
     return result, sorted(map(json.loads, log.read_text().splitlines()))
 
 

@@ -13,12 +13,11 @@ from werkzeug.serving import make_server
 def s3_server():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     store, moto = (
-        SimpleNamespace(refuses=lambda method, path: None, copies=0),
+        SimpleNamespace(refuses=lambda method, path: None),
         DomainDispatcherApplication(create_backend_app),
     )
 
     def application(request, respond):
-        store.copies += "HTTP_X_AMZ_COPY_SOURCE" in request
         if refusal := store.refuses(request["REQUEST_METHOD"], request["PATH_INFO"]):
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             respond({"AccessDenied": "403 Forbidden", "SlowDown": "503 Slow Down"}[refusal], [("Connection", "close")])

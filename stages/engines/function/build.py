@@ -41,7 +41,7 @@ class FunctionEngine(BaseEngine):
             with self._code.failing_the_row():
                 value = await value if inspect.isawaitable(value) else value
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_listed)
-        return Reply(text, "stop", [], [], is_text=isinstance(value, str))
+        return Reply(text, "stop", [], [], type="text" if isinstance(value, str) else "json")
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -78,7 +78,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, content, message):
 
 
 def test_the_command_line_starts_without_the_heavy_libraries():
-    code = "import sys, pipeline.commands.app; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
+    code = "import sys, pipeline.cli.app; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -8,17 +8,18 @@ import pytest
 
 from pipeline.errors import RunFailedError
 from pipeline.store import lock
-from pipeline.store.output import Output
+from pipeline.store.files import Output
 from stages.core.errors import UsageError
+from tests.support.clusters import wait_for
 
 
 def test_of_runs_that_start_together_one_writes(tmp_path):
     together, outcomes = threading.Barrier(4), []
 
-    def contend(name):
+    def contend():
         together.wait()
         try:
-            with lock.locked(Output(str(tmp_path)), name):
+            with lock.locked(Output(str(tmp_path))):
                 outcomes.append("wrote")
                 deadline = time.monotonic() + 20
                 while len(outcomes) < 4 and time.monotonic() < deadline:
@@ -26,7 +27,7 @@ def test_of_runs_that_start_together_one_writes(tmp_path):
         except UsageError:
             outcomes.append("refused")
 
-    threads = [threading.Thread(target=contend, args=(name,)) for name in "abcd"]
+    threads = [threading.Thread(target=contend) for _ in range(4)]
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
@@ -39,14 +40,32 @@ def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_o
     output = Output(str(tmp_path))
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
     monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())
-    with lock.locked(output, "first"), pytest.raises(UsageError, match="another run"), lock.locked(output, "second"):
+    with lock.locked(output), pytest.raises(UsageError, match="another run"), lock.locked(output):
         pass
     monkeypatch.setattr(lock, "LEASE_SECONDS", 600)
-    with lock.locked(output, "stalled") as stalled:
+    with lock.locked(output) as stalled:
         time.sleep(0.2)
         monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
-        with lock.locked(output, "next") as taken_over:
+        with lock.locked(output) as taken_over:
             taken_over.write("a", b"next")
             with pytest.raises(RunFailedError, match="lock"):
                 stalled.write("a", b"stalled")
     assert output.read("a") == b"next"
+
+
+def test_a_lease_that_is_lost_during_its_renewal_does_not_come_back(tmp_path, monkeypatch):
+    output, write, renewals = Output(str(tmp_path)), Output.write, []
+
+    def after_a_takeover(self, name, content):
+        if threading.current_thread().name == "lease":
+            output.remove(stalled.lease)
+        write(self, name, content)
+        renewals.append(name)
+
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.6)
+    with lock.locked(output) as stalled:
+        monkeypatch.setattr(Output, "write", after_a_takeover)
+        wait_for(lambda: renewals)
+        assert lock.holder_of(output) is None
+        with pytest.raises(RunFailedError, match="lock"):
+            stalled.write("a", b"stalled")

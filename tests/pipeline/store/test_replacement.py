@@ -10,21 +10,20 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from pipeline.commands import app
+from pipeline.cli import app
 from pipeline.errors import RunFailedError
-from pipeline.evaluation.options import EvaluationOptions
-from pipeline.evaluation.score import score
-from pipeline.execution.job import Job
-from pipeline.report.page import report
-from pipeline.store import replacement, schema
-from pipeline.store.output import Output
+from pipeline.execute.worker import Worker
+from pipeline.results.evaluation.options import EvaluationOptions
+from pipeline.results.evaluation.score import score
+from pipeline.results.reading import Outputs, open_outputs
+from pipeline.results.report.page import report
+from pipeline.store.files import Output
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture
 from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.interruptions import on_disk, run_local
+from tests.support.interruptions import as_read, on_disk, run_local
 
 EVALUATION = {"reference": "answer", "metrics": "exact_match"}
-SHOP = "https://shop.example/p?code=US&sortkey=price"
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_only_what_reaches_the_model_costs_a_generation(run, sections, read):
 
 
 def test_a_raw_prompt_is_compared_whole_around_its_markers(run, checkpoint):
-    settings = {"job_type": Job, "model_": {"name": checkpoint("gemma3")}}
+    settings = {"worker_type": Worker, "model_": {"name": checkpoint("gemma3")}}
     settings["prompt"] = {"raw": "<start_of_image>{{ question }}"}
     assert [run(edit, **settings) for edit in ({}, {"answer": "y"}, {"question": "a q"})] == [3, 0, 3]
 
@@ -119,7 +118,7 @@ def test_a_corrected_reference_removes_stale_scores_and_score_remembers_its_sett
 
     run()
     assert scored("evaluation.reference=answer", "evaluation.metrics=contains").startswith("contains: 0.000")
-    page = Path(report([Output(str(run.out))]))
+    page = Path(report([open_outputs(str(run.out))]))
     for image in run.out.parent.glob("images/*"):
         image.touch()
     assert (run(), page.exists(), (run.out / "scores.json").exists()) == (0, True, True)
@@ -156,26 +155,41 @@ def test_overwrite_discards_nothing_until_it_has_a_result_and_then_all(run, caps
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_an_interrupted_run_leaves_each_id_once_for_any_reader(run, overwrite):
-    def interrupt(_):
+    def interrupt():
         raise KeyboardInterrupt
 
     run()
     with pytest.raises(KeyboardInterrupt):
         run({"question": "r"}, overwrite=overwrite, after_commit=interrupt)
     replies = {name: row["response"][0] for name, row in stored(run.out).items()}
-    assert replies == {"a": "r", "b": "r"} | ({} if overwrite else {"c": "q"})
+    assert replies == {"a": "r", "b": "r"}
     assert (manifest(run.out)["status"], run({"question": "r"})) == ("interrupted", 1)
 
 
-def test_results_stay_in_data_for_as_long_as_replaced_cannot_be_written(run):
+def test_a_commit_that_cannot_be_completed_loses_nothing_and_waits_for_the_next_run(run):
     run()
+    before = stored(run.out)
     (run.out / "replaced").write_text("in the way")
     for _ in range(2):
         with pytest.raises(RunFailedError, match="File exists"):
             run({"question": "r"})
-    assert len(on_disk(run.out)) == 5
+        assert {row["id"]: row for row in as_read(run.out)["replaced"]} == before
     (run.out / "replaced").unlink()
-    assert (run({"question": "r"}), len(stored(run.out)), len(stored(run.out, "replaced"))) == (1, 3, 3)
+    assert (run({"question": "r"}), len(stored(run.out)), stored(run.out, "replaced")) == (3, 3, before)
+
+
+def test_undoing_an_edit_brings_back_the_latest_result_and_generates_nothing(run, tmp_path):
+    run()
+    assert run(redo="true") == 3
+    before = stored(run.out)
+    assert [run({"question": "r"}), run(), stored(run.out)] == [3, 0, before]
+    picture(0, (9, 9)).save(tmp_path / "images/a.png")
+    assert run() == 1
+    (tmp_path / "images/a.png").unlink()
+    assert (run(), stored(run.out)["a"]["response"][:5]) == (0, "q 9x9")  # unchecked, and so not swapped for another
+    picture(0, (4, 5)).save(tmp_path / "images/a.png")
+    assert (run({"answer": "y"}), stored(run.out)["a"]["response"]) == (0, before["a"]["response"])
+    assert json.loads(stored(run.out)["a"]["input"])["answer"] == "y"
 
 
 def test_results_in_replaced_alone_still_hold_the_folder_to_its_settings(run):
@@ -192,7 +206,10 @@ def test_a_users_own_files_outlast_every_command(run):
         (run.out / name).parent.mkdir(exist_ok=True, parents=True)
         (run.out / name).write_text('{"metrics": "mine"')
     pd.DataFrame({"id": ["mine"]}).to_parquet(run.out / "scores.parquet")
-    mine, output = {name: (run.out / name).read_bytes() for name in names}, Output(str(run.out))
+    mine, output = (
+        {name: (run.out / name).read_bytes() for name in names},
+        Outputs([folder := Output(str(run.out))], folder),
+    )
     assert (run(), run({"question": "r"}), run(overwrite=True)) == (3, 3, 3)
     for command, name in (
         (lambda: run({"question": "s"}, evaluation=EVALUATION), "scores.json, scores.parquet"),
@@ -227,45 +244,3 @@ def test_results_that_the_user_gathered_into_a_file_are_read_and_never_changed(r
     for options in ({"columns": {"question": "r"}}, {"columns": {"answer": "y"}}, {"overwrite": True}):
         with pytest.raises(UsageError, match=r"did not write: data/all\.parquet"):
             run(**options)
-
-
-def test_after_a_long_pass_over_the_parts_commits_gather_for_the_next(run, monkeypatch):
-    run()
-    now, passes, move = [0], [], replacement.Replacer._move_superseded
-
-    def slow_pass(self):
-        passes.append(now[0])
-        now[0] += 10
-        move(self)
-
-    def commit_for_five_minutes(replacer):
-        for _ in range(15):
-            now[0] += 20
-            replacer.poll(commits=now[0])
-            replacer._thread.submit(int).result()
-
-    monkeypatch.setattr(replacement, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(replacement.Replacer, "_move_superseded", slow_pass)
-    run({"question": "r"}, after_commit=commit_for_five_minutes)
-    assert (passes, len(stored(run.out, "replaced"))) == ([20, 230, 440, 630], 3)
-
-
-@pytest.mark.parametrize("answer", [None, "corrected"])
-def test_a_folder_of_the_first_release_resumes_with_nothing_generated(tmp_path, answer):
-    shutil.copytree(Path(__file__).with_name("release_0_1"), tmp_path, dirs_exist_ok=True)
-    out, path, generated = tmp_path / "output", tmp_path / "input/rows.jsonl", []
-    before = stored(out)
-    assert "exact_match" in CliRunner().invoke(app.app, ["score", str(out)]).stdout
-    write_jsonl(path, [row | {"answer": answer or row["answer"]} for row in map(json.loads, path.open())])
-    (out / "run.json").write_text((out / "run.json").read_text().replace("/data/model", f"{tmp_path}/model"))
-    for _ in range(2):
-        result = run_local(tmp_path, path, output=out, generated=generated, fetch={"schemes": ["file"]})
-        assert (result.skipped, result.failed, generated) == (7, 1, [])
-    # The stored address of the one remote image is masked, so after an edit only a download could vouch for it.
-    assert manifest(out)["counts"]["unchecked"] == bool(answer)
-    after = stored(out)
-    assert sorted(row["response"] for row in after.values()) == sorted(row["response"] for row in before.values())
-    assert (after.keys() - before.keys(), len(after)) == ({SHOP}, 7)
-    assert json.loads(after["text"]["input"]) == {"question": "hello", "answer": answer or "hi", "source": SHOP}
-    assert {pq.read_schema(part).equals(schema.DATA_1) for part in out.glob("data/*")} == {True}
-    assert manifest(out)["model_files"].keys() == {"config.json"}

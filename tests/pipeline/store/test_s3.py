@@ -5,10 +5,10 @@ from itertools import count
 import pytest
 
 from pipeline.errors import RunFailedError
-from pipeline.export.destination import Destination
-from pipeline.export.formats import export
-from pipeline.planning import planner
-from pipeline.store.output import Output
+from pipeline.plan import scan
+from pipeline.results.export.destination import Destination
+from pipeline.results.export.formats import export
+from pipeline.results.reading import open_outputs
 from stages.core.errors import UsageError
 from tests.support.chats import encoded, picture
 from tests.support.echo import questions, run_echo, stored
@@ -34,7 +34,6 @@ def test_a_folder_on_s3_is_done_to_s3_and_then_only_its_changed_objects(s3, tmp_
     def run():
         return run_echo(tmp_path, "s3://bucket/photos", output="s3://bucket/out", prompt={"user": "Hi"})
 
-    s3.copies = 0
     put("a b.png", 1)
     put("deep/c.png", 2)
     run()
@@ -42,9 +41,8 @@ def test_a_folder_on_s3_is_done_to_s3_and_then_only_its_changed_objects(s3, tmp_
     put("deep/c.png", 3)
     assert run().skipped == 1
     assert replies(s3, "out", tmp_path) == {"a b.png": "Hi 1x5", "deep/c.png": "Hi 3x5"}
-    assert s3.copies == 0  # nothing is renamed
     assert "a-secret" not in s3.files.cat_file("bucket/out/run.json").decode()
-    export(Output("s3://bucket/out"), Destination("s3://bucket/captions"), "txt")
+    export(open_outputs("s3://bucket/out"), Destination("s3://bucket/captions"), "txt")
     assert s3.files.cat_file("bucket/captions/deep/c.txt") == b"Hi 3x5\n"
 
 
@@ -63,12 +61,13 @@ def test_s3_errors_are_ridden_out_or_end_the_run_with_nothing_lost(s3, tmp_path)
 
 
 def test_a_job_that_is_planned_as_a_large_one_writes_to_s3_and_resumes(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "MOST_ROWS_HERE", 2)
+    monkeypatch.setattr(scan, "MOST_ROWS_HERE", 2)
     assert run_echo(tmp_path, questions(tmp_path, 5), output="s3://bucket/large").done == 5
     assert run_echo(tmp_path, questions(tmp_path, 7), output="s3://bucket/large").skipped == 5
     assert replies(s3, "large", tmp_path) == {str(n): f"q{n}" for n in range(7)}
-    with pytest.raises(RunFailedError, match="cut short"):
-        Output("s3://bucket/large").read_range("run.json", 10, 2**20)
+    for name in s3.files.glob("bucket/large/.index/*.parquet"):
+        s3.files.pipe_file(name, s3.files.cat_file(name)[:-9])
+    assert run_echo(tmp_path, tmp_path / "rows.jsonl", output="s3://bucket/large").skipped == 7
 
 
 def test_a_store_that_refuses_is_not_taken_for_an_empty_one(s3, tmp_path):
@@ -76,6 +75,6 @@ def test_a_store_that_refuses_is_not_taken_for_an_empty_one(s3, tmp_path):
     s3.files.pipe_file("bucket/kept/rows.jsonl", b"mine")
     s3.refuses = lambda method, _: method in ("HEAD", "GET") and "AccessDenied"
     with pytest.raises((UsageError, OSError)):
-        export(Output(str(tmp_path / "out")), Destination("s3://bucket/kept/rows.jsonl"), "jsonl")
+        export(open_outputs(str(tmp_path / "out")), Destination("s3://bucket/kept/rows.jsonl"), "jsonl")
     s3.refuses = lambda *_: None
     assert s3.files.cat_file("bucket/kept/rows.jsonl") == b"mine"

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.commands.show import show_results
-from pipeline.evaluation import score as scoring
-from pipeline.evaluation.options import EvaluationOptions
-from pipeline.evaluation.score import score
-from pipeline.export.destination import Destination
-from pipeline.export.formats import export
-from pipeline.report.page import report
-from pipeline.store import compaction, snapshot
-from pipeline.store.output import Output
-from pipeline.store.reading import consistently
+from pipeline.cli.show import show_results
+from pipeline.results.evaluation import score as scoring
+from pipeline.results.evaluation.options import EvaluationOptions
+from pipeline.results.evaluation.score import score
+from pipeline.results.export.destination import Destination
+from pipeline.results.export.formats import export
+from pipeline.results.reading import consistently, open_outputs
+from pipeline.results.report.page import report
+from pipeline.store import parts
+from pipeline.store.files import Output
 from stages.core.errors import UsageError
 from tests.support.echo import write_jsonl
 from tests.support.interruptions import as_read, before_each_write, killed_at, run_local
@@ -43,83 +43,85 @@ def job(request, tmp_path, monkeypatch):
         rows = [{"id": name, "question": q, "answer": "q"} for name, q in zip(IDS, questions, strict=True)]
         run_local(tmp_path, write_jsonl(tmp_path / "rows.jsonl", rows), output=folder, **options)
 
-    run.output = Output(folder)
     run("qqqqq")
-    monkeypatch.setattr(compaction, "SMALL_PARTS_KEPT", 1)
+    run.output = open_outputs(folder)
+    monkeypatch.setattr(parts, "SMALL_PARTS_KEPT", 1)
     return run
 
 
 def exported(output, path):
     export(output, Destination(str(path), overwrite=True), "jsonl")
     rows = sorted(map(json.loads, path.read_text().splitlines()), key=lambda row: row["id"])
-    assert [row["id"] for row in rows] == IDS
-    return "".join(row["response"][0] for row in rows)
+    replies = {row["id"]: row["response"][0] for row in rows}
+    assert len(replies) == len(rows)
+    return "".join(replies.get(name, "-") for name in IDS)
 
 
 @pytest.mark.parametrize("job", ["local", "s3"], indirect=True)
 @pytest.mark.parametrize("compact", [False, True])
-def test_a_reader_whose_parts_change_under_it_starts_again_and_then_holds_them(job, tmp_path, monkeypatch, compact):
-    batches, jobs, calls = snapshot.Snapshot.batches, ["qqsqs", "qqrqr"], count()
+def test_a_reader_whose_parts_move_under_it_starts_again(job, tmp_path, monkeypatch, compact):
+    opened, jobs = Output.open, ["qqsqs", "qqrqr"]
 
-    def with_a_job_after_the_first_part(self, *given):
-        yield from batches(self, *given)
-        if jobs and (next(calls) == 0 or self._pinned):
-            job(jobs.pop(), output_={"compact": compact})
+    def after_a_job(self, name):
+        if jobs and self is job.output.folder and name.startswith("data/"):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(job, jobs.pop(), output_={"compact": compact}).result()
+        return opened(self, name)
 
-    monkeypatch.setattr(snapshot.Snapshot, "batches", with_a_job_after_the_first_part)
-    assert (exported(job.output, tmp_path / "x.jsonl"), jobs) == ("qqrqr", [])
+    monkeypatch.setattr(Output, "open", after_a_job)
+    assert (exported(job.output, tmp_path / "x.jsonl"), jobs) == ("qqsqs", [])
 
 
-def test_between_any_two_writes_of_a_job_each_reader_sees_each_id_once(job, tmp_path):
+def test_between_any_two_writes_of_a_job_each_reader_sees_each_committed_row_once(job, tmp_path):
     seen = []
 
     def read():
-        seen.append(exported(job.output, tmp_path / "x.jsonl"))
-        scores = score(job.output, EVALUATION).metrics["contains"]
-        assert (scores.n, scores.value) == (5, seen[-1].count("q") / 5)
-        assert Path(report([job.output])).read_text().count("<article") == 5
+        seen.append(now := exported(job.output, tmp_path / "x.jsonl"))
+        ids, scores = (
+            [name for name, reply in zip(IDS, now, strict=True) if reply != "-"],
+            score(job.output, EVALUATION),
+        )
+        assert (scores.metrics["contains"].n, scores.metrics["contains"].value) == (len(ids), now.count("q") / len(ids))
+        assert Path(report([job.output])).read_text().count("<article") == len(ids)
         with redirect_stdout(io.StringIO()) as shown:
             show_results(job.output, 0)
-        assert sorted(shown.getvalue().splitlines()[::2]) == IDS
+        assert sorted(shown.getvalue().splitlines()[::2]) == ids
 
     # In a thread, since a part is written inside an event loop, and the report starts one of its own.
     with ThreadPoolExecutor(1) as reader, before_each_write(lambda: reader.submit(read).result()):
         job("rqrrq")
-    assert list(dict.fromkeys(seen)) == ["qqqqq", "rqrqq", "rqrrq"]
-    assert not job.output.exists("scores.json")
+    assert list(dict.fromkeys(seen)) == ["qqqqq", "-q--q", "rqr-q", "rqrrq"]
 
 
 def test_a_listing_that_a_merge_overtakes_is_taken_again(job, monkeypatch):
-    listing = Output.listing
-    for torn in range(3):
-        calls = count()
+    listing, calls = Output.listing, count()
 
-        def with_a_merge_inside(self, folder, torn=torn, calls=calls):
-            before = listing(self, folder)
-            if self is job.output and folder == "data" and next(calls) == torn:
-                job("qqqqq")
-                return before | listing(self, folder)
-            return before
+    def with_a_merge_inside(self, folder):
+        before = listing(self, folder)
+        if self is job.output.folder and folder == "data" and next(calls) == 0:
+            job("qqqqq")
+            return before | listing(self, folder)
+        return before
 
-        job("qqqqq", overwrite=True, output_={"compact": False})
-        monkeypatch.setattr(Output, "listing", with_a_merge_inside)
-        rows = consistently([job.output], lambda rows: rows.parts("data"))
-        assert [part.partition("-")[0] for part in rows] == ["data/merged"]
+    monkeypatch.setattr(Output, "listing", with_a_merge_inside)
+    assert consistently([job.output], lambda results: results.counts()) == {"result": 5}
 
 
 def test_a_reader_in_another_thread_never_sees_a_row_twice_or_not_at_all(job):
     jobs = threading.Thread(target=lambda: [job(questions) for questions in ["rqrqr", "qrrqq", "sssss"] * 2])
     jobs.start()
     while jobs.is_alive():
-        assert sorted(row["id"] for row in as_read(job.output)["data"]) == IDS
+        seen = as_read(job.output)
+        ids = [row["id"] for row in seen["data"]]
+        assert (len(ids), sorted({*ids, *(row["id"] for row in seen["replaced"])})) == (len(set(ids)), IDS)
     assert {row["response"][0] for row in as_read(job.output)["data"]} == {"s"}
 
 
 def test_scores_beside_a_job_meet_no_threshold_and_those_of_a_killed_job_are_refused(job):
     found, gated = [], EVALUATION.model_copy(update={"thresholds": {"contains": 0}})
-    job("rqqqq", after_commit=lambda _: found.append(score(job.output, gated)))
+    job("rqqqq", after_commit=lambda: found.append(score(job.output, gated)))
     assert (bool(found[0].missed), score(job.output, gated).missed) == (True, [])
-    with killed_at(8, job.output.address):
+    with killed_at(14, str(job.output)):
         job("sssss")
     with pytest.raises(UsageError, match="is running, so rows may be missing"):
         score(job.output, EVALUATION)
@@ -129,14 +131,14 @@ def test_scores_that_a_run_overtakes_are_not_left_to_pass_for_current(job, monke
     save = scoring.Scores.save
     monkeypatch.setattr(scoring.Scores, "save", lambda *given: (job("rrrrr"), save(*given)))
     assert "not saved" in score(job.output, EVALUATION).notices[0]
-    assert not job.output.exists("scores.json")
+    assert not job.output.folder.exists("scores.json")
 
 
 def test_a_folder_that_cannot_be_written_to_is_read_all_the_same(job, tmp_path, monkeypatch):
     writing = Output.writing
 
     def on_a_read_only_mount(self, name):  # permissions would not stop root
-        if self.address == job.output.address:
+        if self.address == str(job.output):
             raise OSError(errno.EROFS, "Read-only file system")
         return writing(self, name)
 

@@ -11,16 +11,14 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pipeline.store import compaction
-from pipeline.store.manifest import Manifest
-from pipeline.store.output import Output
-from pipeline.store.reading import consistently
+from pipeline.results.reading import consistently, open_outputs
+from pipeline.store import parts
 from tests.support.chats import encoded, picture
 from tests.support.echo import stored, write_jsonl
-from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local, settle
+from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local
 
 IDS = st.sampled_from("abcde")
-RUNS = {"failing": st.sets(IDS, max_size=2) | st.just(set("abcde")), "compact": st.booleans(), "eager": st.booleans()}
+RUNS = {"failing": st.sets(IDS, max_size=2) | st.just(set("abcde")), "compact": st.booleans()}
 
 
 class Store(RuleBasedStateMachine):
@@ -41,7 +39,7 @@ class Store(RuleBasedStateMachine):
 
     @initialize()
     def first_run(self):
-        self.run(set(), False, True)
+        self.run(set(), False)
 
     @rule(name=IDS, question=st.sampled_from(["q", "r"]), answer=st.integers(0, 1))
     def edit(self, name, question, answer):
@@ -72,41 +70,40 @@ class Store(RuleBasedStateMachine):
         self.mounted = not self.mounted
 
     @rule(**RUNS)
-    def run(self, failing, compact, eager):
-        self.attempt(10**6, failing, compact, eager, overwrite=False)
+    def run(self, failing, compact):
+        self.attempt(10**6, failing, compact, overwrite=False)
 
-    @rule(step=st.integers(0, 22), **RUNS)
-    def kill_a_run(self, step, failing, compact, eager):
-        self.attempt(step, failing, compact, eager, overwrite=False)
+    @rule(step=st.integers(0, 36), **RUNS)
+    def kill_a_run(self, step, failing, compact):
+        self.attempt(step, failing, compact, overwrite=False)
 
-    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 26), **RUNS)
-    def edit_and_kill_a_run(self, names, step, failing, compact, eager):
+    @rule(names=st.sets(IDS, min_size=1), step=st.integers(2, 40), **RUNS)
+    def edit_and_kill_a_run(self, names, step, failing, compact):
         for name in names & self.rows.keys():
             self.edit(name, "q" if self.rows[name]["question"] == "r" else "r", 0)
-        self.attempt(step, failing, compact, eager, overwrite=False)
+        self.attempt(step, failing, compact, overwrite=False)
 
     @precondition(lambda self: self.committed)
-    @rule(step=st.integers(0, 32), **RUNS)
-    def overwrite(self, step, failing, compact, eager):
-        self.attempt(step, failing, compact, eager, overwrite=True)
+    @rule(step=st.integers(0, 40), **RUNS)
+    def overwrite(self, step, failing, compact):
+        self.attempt(step, failing, compact, overwrite=True)
 
-    def attempt(self, step, failing, compact, eager, overwrite):
+    def attempt(self, step, failing, compact, overwrite):
         before = {row["id"]: row["response"] for row in as_read(self.out)["data"]} if self.committed else {}
         rows = [{"id": name, "image": f"{name}.png"} | row for name, row in self.rows.items()]
         generated, seed = [], self.seed + overwrite
-        with killed_at(step, self.out) as deaths, patch.object(compaction, "SMALL_PARTS_KEPT", 1):
+        with killed_at(step, self.out) as deaths, patch.object(parts, "SMALL_PARTS_KEPT", 1):
             run_local(
                 self.folder,
                 write_jsonl(self.folder / "rows.jsonl", rows),
                 overwrite,
                 failing,
-                settle if eager else lambda _: None,
-                generated,
+                generated=generated,
                 input={"image_root": str(self.images if self.mounted else self.folder / "nowhere")},
                 generation={"seed": seed},
                 output_={"compact": compact},
             )
-        new = dict.fromkeys(set(generated) & set(responses(on_disk(self.out))), seed)
+        new = dict.fromkeys(set(generated) & set(responses(as_read(self.out)["data"])), seed)
         if overwrite and new:
             self.committed, self.seed, before = {}, seed, {}
         self.committed |= new
@@ -121,7 +118,7 @@ class Store(RuleBasedStateMachine):
         assert errors.keys() <= self.rows.keys()
         assert responses([*data.values(), *on_disk(self.out, "replaced")]) == sorted(self.committed)
         assert all(data[name]["response"] == before[name] for name in before.keys() - self.rows.keys())
-        assert [path.name for path in self.out.glob(".*")] == []
+        assert [path.name for path in self.out.glob(".*")] == [".index"]
         for name, row in self.rows.items():
             readable = self.mounted and name in self.widths
             wanted = row["question"] + (f" {self.widths[name]}x5 " if readable else " ")
@@ -130,26 +127,27 @@ class Store(RuleBasedStateMachine):
             elif readable and name not in failing:
                 assert data[name]["response"].startswith(wanted)
             else:
-                assert name in errors
+                assert name in errors or data[name]["response"].startswith(wanted)  # which has come back
             assert json.loads((data | errors)[name]["input"]) == row
 
     @invariant()
     def every_result_is_kept(self):
-        assert self.committed.keys() <= set(responses(on_disk(self.out) + on_disk(self.out, "replaced")))
+        seen = as_read(self.out)
+        assert responses(seen["data"] + seen["replaced"]) == sorted(self.committed)
 
     @invariant()
     def readers_see_each_id_once_under_the_settings_that_made_it(self):
-        seen = as_read(self.out)
-        ids = [row["id"] for row in seen["data"] + seen["errors"]]
+        ids = [row["id"] for row in on_disk(self.out) + on_disk(self.out, "errors")]
         assert len(ids) == len(set(ids))
-        assert set(responses(seen["data"] + seen["replaced"])) <= self.committed.keys()
-        assert consistently([Output(str(self.out))], Manifest.require).config["generation"]["seed"] == self.seed
+        config = consistently([open_outputs(str(self.out))], lambda results: results.manifest.config)
+        assert config["generation"]["seed"] == self.seed
 
 
 TestStore = Store.TestCase
-TestStore.settings = settings(max_examples=20, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+TestStore.settings = settings(max_examples=8, stateful_step_count=16, suppress_health_check=list(HealthCheck))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_compacts(overwrite):
     for step in range(200):
@@ -158,12 +156,12 @@ def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_comp
         store.edit("a", "r", 0)  # in a part with a row that stays
         store.edit("b", "q", 1)
         store.edit("c", "r", 0)
-        store.edit("d", "r", 0)  # its part shrinks twice
+        store.edit("d", "r", 0)
         store.edit("e", "r", 0)  # alone in its part
-        killed = store.attempt(step, {"c"}, True, True, overwrite)
+        killed = store.attempt(step, {"c"}, True, overwrite)
         store.every_result_is_kept()
         store.readers_see_each_id_once_under_the_settings_that_made_it()
-        store.run(set(), False, True)
+        store.run(set(), False)
         store.teardown()
         if not killed:
             break

@@ -1,33 +1,27 @@
 """Telling checkpoints on disk apart."""
 
-import json
+import hashlib
 
 import psutil
-import pytest
-import torch
-from safetensors.torch import save_file
 
-from stages.engines.digest import digests_of
-
-
-@pytest.mark.parametrize(("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])
-def test_one_small_tensor_or_a_new_last_row_among_large_ones_is_noticed(tmp_path, name, save):
-    tensors = {"a": torch.zeros(2500, 2000), "b": torch.zeros(7), "c": torch.zeros(2500, 2000)}
-    digests = []
-    for trained in (tensors["b"][:0], tensors["b"][:0], tensors["b"][3:4], tensors["a"][-1]):
-        trained += 1
-        save(tensors, tmp_path / name)
-        digests.append(digests_of(str(tmp_path))[name])
-    assert (digests[0] == digests[1], len(set(digests))) == (True, 3)
+from stages.engines import digest
+from stages.engines.checkpoint import find_checkpoint
+from stages.engines.options import ModelOptions
 
 
-def test_of_100_gb_under_a_thousandth_is_read(tmp_path):
-    size = 50_000_000
-    header = json.dumps({f"t{n}": {"data_offsets": [n * size, (n + 1) * size]} for n in range(100)}).encode()
-    for shard in range(20):
-        with open(tmp_path / f"{shard}.safetensors", "wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            file.truncate(file.tell() + 100 * size)  # sparse
-    before = psutil.Process().io_counters().read_chars
-    assert len(digests_of(str(tmp_path))) == 20
-    assert psutil.Process().io_counters().read_chars - before < 100_000_000
+def test_a_large_file_is_hashed_whole_and_once_until_it_changes(tmp_path):
+    def hashed(earlier):
+        digest.digest_of.cache_clear()  # as in another process
+        before = psutil.Process().io_counters().read_chars
+        found = find_checkpoint(ModelOptions(name=str(tmp_path))).hashed(earlier)
+        return found, psutil.Process().io_counters().read_chars - before > size
+
+    (tmp_path / "config.json").write_text("{}")
+    with (weights := tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(size := 50_000_000)
+    first, was_read = hashed(None)
+    assert (was_read, hashed(first)[0].files, hashed(first)[1]) == (True, first.files, False)
+    with weights.open("r+b") as file:
+        file.seek(12_345_678)
+        file.write(b"\1")
+    assert hashed(first)[0].files["model.safetensors"] == hashlib.sha256(weights.read_bytes()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""`panscan check`."""

@@ -1,0 +1,192 @@
+"""`panscan check`: a sample of the input through every stage but the model, with no Ray. `--time` adds the model."""
+
+import asyncio
+import io
+import os
+import textwrap
+from collections import defaultdict
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.arguments import AsJson, Settings
+from pipeline.cli.check.sample import SampleOfInput, sample_of_input
+from pipeline.cli.check.timing import generate, put_time
+from pipeline.config import parts
+from pipeline.config.loading import load_config
+from pipeline.config.model import Config
+from pipeline.config.recipe import StepConfig, passes_of, steps_of
+from pipeline.execute.local import plan_here
+from pipeline.execute.runner import close_stages
+from pipeline.execute.step import Step
+from pipeline.execute.worker import Worker
+from pipeline.results.evaluation.score import check_can_score
+from pipeline.store.files import Output
+from pipeline.store.manifest import PLAIN
+from pipeline.terminal import put, put_json, visible
+from stages.core.apply import apply, apply_concurrently
+from stages.core.meter import Meter
+from stages.core.record import Record
+from stages.engines.build import CpuHalf
+from stages.engines.checkpoint import find_checkpoint
+
+_ROWS = 16
+
+
+@dataclass(frozen=True)
+class _Size:
+    images: int
+    crops: int
+    tiles: int
+    image_tokens: int
+    tokens: int
+
+
+def check(
+    settings: Settings = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="The size of the sample.", show_default="16")] = None,
+    prompts: Annotated[int, typer.Option(min=0, help="How many of its prompts to print.")] = 2,
+    time: Annotated[bool, typer.Option("--time", help="Run the model too, and estimate the job's time.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Try a sample through every stage but the model."""
+    config = load_config(settings or [], defaults={"output": {"path": os.devnull}})
+    with redirect_stdout(io.StringIO()) if as_json else nullcontext():
+        found = check_job(config, rows, prompts, time)
+    if as_json:
+        put_json(found)
+    raise typer.Exit(0 if found["ok"] else 1)
+
+
+def check_job(config: Config, rows: int | None, prompts: int, timed: bool = False) -> dict[str, Any]:
+    """Prints the findings, and returns them. `ok` says whether the failures are within `max_failed_fraction`."""
+    steps, output = steps_of(config), Output(config.output.path)
+    check_can_score(output, config.evaluation, [step.name for step in config.steps])
+    with sample_of_input(steps, output) as sample:
+        checker = _Checker(sample, rows, prompts, timed)
+        if not config.steps:
+            return checker.check(steps[0])
+        put(
+            "Passes over the input: " + "; then ".join(", ".join(s.name for s in one) for one in passes_of(steps)) + "."
+        )
+        found = {step.name: checker.check(step) for step in steps}
+    return {"ok": all(one["ok"] for one in found.values()), "rows": checker.sample.rows, "steps": found}
+
+
+class _Checker:
+    def __init__(self, sample: SampleOfInput, rows: int | None, prompts: int, timed: bool) -> None:
+        self.sample = sample
+        self._rows, self._prompts, self._timed = rows, prompts, timed
+        self._meter = Meter()
+        self._halves: dict[str, CpuHalf] = {}
+
+    def check(self, step: StepConfig) -> dict[str, Any]:
+        config, meter = step.config, self._meter
+        worker = parts.make_worker(config, find_checkpoint(config.model))
+        if step.name != PLAIN:
+            put(f"\n== Step {step.name}: {config.model.name}")
+        if (key := Step(step.name, step.reading, worker).stages_key) not in self._halves:
+            self._halves[key] = worker.cpu_half(meter)
+        half, plan = self._halves[key], plan_here(worker, config.pools, meter) if self._timed else None
+        fills_a_gpu = plan.engine.calls if plan and plan.gpus_per_engine else 0
+        records, general = self.sample.records(step, self._rows or fills_a_gpu or _ROWS)
+        general += meter.take().notices
+        asyncio.run(_fetch(worker, records, meter))
+        sizes, warned = self._prepare(worker, half, records, show=not step.is_function)
+        times = generate(worker, plan, records, meter) if plan and sizes else None
+        general += meter.take().notices + _advice(step, half, self._timed)
+
+        _put_sizes({} if step.is_function else dict(islice(sizes.items(), self._rows or _ROWS)))
+        skipped = [record.id for record in records if record.skipped]
+        failures = {record.id: record.failure for record in records if record.failure and not record.skipped}
+        for row_id, failure in failures.items():
+            put(f"Failed: {row_id} in {failure.stage} ({failure.kind}): {failure.message}")
+        if skipped:
+            put(f"The filter skips {len(skipped):,} of the {len(records):,} sampled row(s), such as {skipped[0]}.")
+        general += [f"{notice} ({len(ids)} sampled row(s), such as {ids[0]})" for notice, ids in warned.items()]
+        for notice in general:
+            put(f"Warning: {notice}")
+        estimate = _estimate(self.sample.rows, records, sizes, step)
+        if plan and times and not all(record.failure for record in records):
+            put_time(worker, plan, records, self.sample.rows, *times)
+        return {
+            "ok": len(failures) <= config.max_failed_fraction * (len(records) - len(skipped)),
+            "rows": self.sample.rows,
+            "sampled": len(records),
+            "estimate": estimate | ({"seconds": self.sample.rows * times[1] / len(records)} if times else {}),
+            "failures": [{"id": row_id} | asdict(failure) for row_id, failure in failures.items()],
+            "warnings": general,
+        }
+
+    def _prepare(
+        self, worker: Worker, half: CpuHalf, records: list[Record], show: bool
+    ) -> tuple[dict[str, _Size], dict[str, list[str]]]:
+        """Each row's size, and the rows that gave each notice."""
+        stages, sizes, warned = worker.stages_around(half, self._meter), {}, defaultdict(list)
+        for record in records:
+            apply(stages, record, self._meter)
+            for notice in self._meter.take().notices:
+                warned[notice].append(record.id)
+            if request := record.request:
+                images = len(record.images) + sum(len(clip.times) for clip in record.videos)
+                crops = sum(len(picture.crops) for picture in record.images)
+                sizes[record.id] = _Size(
+                    images, crops, len(request.tiles), request.image_tokens, len(request.token_ids)
+                )
+                if show and len(sizes) <= self._prompts:
+                    put(f"The prompt of {record.id}, as the model gets it:")
+                    prompt = half.spell(request.token_ids) if half.spell else record.prompt
+                    put(textwrap.indent(visible(prompt), "  ") + "\n")
+            record.images, record.request = [], record.request if self._timed else None
+        return sizes, warned
+
+
+async def _fetch(worker: Worker, records: list[Record], meter: Meter) -> None:
+    fetch = worker.fetch(meter)
+    try:
+        await apply_concurrently(fetch, records)
+    finally:
+        await close_stages([fetch])
+
+
+def _advice(step: StepConfig, half: CpuHalf, timed: bool) -> list[str]:
+    called, generation = "" if timed else " It was not called.", step.config.generation
+    if step.is_function:
+        return [f"The function can be imported.{called}"]
+    advice = [] if half.spell else [f"The server makes the tiles and tokens, so they are not counted here.{called}"]
+    alike = generation.n > 1 and not generation.temperature
+    return advice + ["At temperature 0, the samples of generation.n are all the same."] * alike
+
+
+def _put_sizes(sizes: dict[str, _Size]) -> None:
+    if sizes:
+        put("images  crops  tiles  image tokens  prompt tokens  id")
+        for row_id, size in sizes.items():
+            put(f"{size.images:6}{size.crops:7}{size.tiles:7}{size.image_tokens:14,}{size.tokens:15,}  {row_id}")
+        put()
+
+
+def _estimate(rows: int, records: list[Record], sizes: dict[str, _Size], step: StepConfig) -> dict[str, float]:
+    """For the whole input. It is printed too."""
+    good, generation = [sizes[record.id] for record in records if not record.failure], step.config.generation
+    skipped = sum(record.skipped for record in records)
+    sums = {
+        "failed": len(records) - len(good) - skipped,
+        "skipped": skipped,
+        "tiles": sum(size.tiles for size in good),
+        "prompt_tokens": sum(size.tokens for size in good),
+        "most_new_tokens": 0 if step.is_function else len(good) * generation.max_new_tokens * generation.n,
+    }
+    whole = {name: round(count * rows / len(records)) for name, count in sums.items()}
+    basis = "all checked" if rows == len(records) else f"estimated from {len(records):,}"
+    counts = [f"{whole['failed']:,} failed", *[f"{whole['skipped']:,} skipped"] * bool(skipped)]
+    if not step.is_function:
+        counts += [f"{whole['tiles']:,} tiles", f"{whole['prompt_tokens']:,} prompt tokens"]
+        counts += [
+            f"and at most {whole['most_new_tokens']:,} new tokens" + f" in {generation.n} samples" * (generation.n > 1)
+        ]
+    put(f"The whole input: {rows:,} row(s), {basis}: {', '.join(counts)}.")
+    return dict(whole)

@@ -1,0 +1,111 @@
+"""`panscan submit`: sends a job through Ray's Jobs API, uploading only the code and the config."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from pipeline.cli.arguments import Overwrite, Redo, Settings
+from pipeline.cli.shipping import ship
+from pipeline.config.loading import load_config, read_yaml
+from pipeline.config.model import Config
+from pipeline.errors import IncompleteError
+from pipeline.inputs.hub import absolute_paths
+from pipeline.terminal import printable, progress_stream, put, say
+from stages.core.errors import UsageError, first_line
+from stages.io.address import redact, redact_address, resolve, scheme_of
+
+_PACKAGES = ("pipeline", "stages")
+
+
+def submit(
+    address: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard, such as http://head:8265.")],
+    settings: Settings = None,
+    runtime_env: Annotated[str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
+    overwrite: Overwrite = False,
+    redo: Redo = None,
+) -> None:
+    """Send a job to a Ray cluster, and follow its log."""
+    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach, redo))
+
+
+def submit_job(
+    config: Config, address: str, runtime_env: str | None, overwrite: bool, detach: bool, redo: str | None = None
+) -> int:
+    """Returns the job's exit status."""
+    settings, environment = _portable(config), read_yaml(runtime_env) if runtime_env else {}
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # the client would prefer these to its argument
+        os.environ.pop(name, None)
+    if not address.startswith(("http://", "https://")):
+        raise UsageError("--address is the URL of the cluster's dashboard, such as http://head:8265")
+    logging.disable(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        for package in _PACKAGES:
+            source = Path(__file__).parents[2] / package
+            shutil.copytree(source, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
+        ship(config, settings, Path(folder))
+        Path(folder, "job.yaml").write_text(
+            yaml.safe_dump(settings, sort_keys=False)
+        )  # key order matters in a JSON schema
+        try:
+            from ray.job_submission import JobSubmissionClient
+
+            client = JobSubmissionClient(address.rstrip("/"))
+            job = client.submit_job(
+                entrypoint="python -m pipeline run job.yaml"
+                + " --overwrite" * overwrite
+                + (f" --redo {shlex.quote(redo)}" if redo else ""),
+                runtime_env=environment | {"working_dir": folder},
+            )
+        except Exception as error:  # Ray's client raises many exception types
+            hint = "; set RAY_AUTH_TOKEN to the cluster's token" if "auth" in str(error).lower() else ""
+            raise UsageError(f"cannot submit to {redact_address(address)}: {redact(first_line(error))}{hint}") from None
+    put(job)
+    later = f"`ray job logs --follow {job}` and `ray job stop {job}`, with --address {redact_address(address)}"
+    if detach:
+        say(f"Submitted. Use {later}.")
+        return 0
+    try:
+        return asyncio.run(_follow(client, job))
+    except KeyboardInterrupt:
+        say(f"The job goes on. Use {later}.")
+        return 130
+    except Exception as error:
+        raise IncompleteError(f"lost touch with the job ({redact(first_line(error))}). Use {later}") from None
+
+
+def _portable(config: Config) -> dict[str, Any]:
+    """The settings that were given, with paths that mean the same outside this folder."""
+    path = config.output.path
+    if scheme_of(path) == "file" and not path.startswith(("/", "~/", "file://")):
+        raise UsageError(
+            f"output.path: {path} would lie in the job's uploaded folder, which Ray deletes; "
+            "give an absolute path that all nodes share, or a URL such as s3://bucket/folder"
+        )
+    settings = config.model_dump(mode="json", exclude_unset=True)
+    settings["output"]["path"] = resolve(path)
+    settings["input"]["path"] = absolute_paths(config.input)
+    if config.input.image_root:
+        settings["input"]["image_root"] = resolve(config.input.image_root)
+    settings["model"]["name"] = config.model.folder or config.model.name
+    return settings
+
+
+async def _follow(client: Any, job: str) -> int:
+    async for text in client.tail_job_logs(job):
+        print(printable(text), end="", file=progress_stream(), flush=True)
+    while not (info := client.get_job_info(job)).status.is_terminal():
+        await asyncio.sleep(1)
+    if info.status == "SUCCEEDED":
+        return 0
+    if info.driver_exit_code not in (1, 2):
+        say(f"panscan: the job ended as {info.status}: {redact((info.message or '').partition(chr(10))[0])}")
+    return 2 if info.driver_exit_code == 2 else 1

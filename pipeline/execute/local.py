@@ -1,0 +1,168 @@
+"""The local executor: the same stages in the caller's process, with no Ray and no restarts.
+
+Fetching and the engine run on an event loop in one thread, and reading and the CPU stages in another, since PDFium
+allows only one. The caller's thread loads the model, so that Ctrl-C can stop a download, and then commits the rows.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from pipeline.errors import best_effort
+from pipeline.execute.execution import Execution, counted
+from pipeline.execute.progress.watchdog import HungError, Watchdog, progress_of
+from pipeline.execute.resources import Node, ResourceOptions, ResourcePlan, plan_local
+from pipeline.execute.row import ActiveRow
+from pipeline.execute.runner import Runner
+from pipeline.execute.step import Pass
+from pipeline.execute.worker import Worker
+from pipeline.execute.writing import PartBuffer
+from pipeline.plan.work import Work
+from stages.core.meter import Meter
+from stages.io.event_loop import BackgroundLoop
+
+_POLL_SECONDS = 0.2
+_GROUPED_ROWS = 8  # rows that share an image are read together, as for a block of this size
+
+
+def plan_here(worker: Worker, resources: ResourceOptions, meter: Meter) -> ResourcePlan:
+    return plan_local(resources, Node(_cpus(), worker.count_gpus(meter) if resources.gpus_per_engine != 0 else 0))
+
+
+class LocalLoop:
+    """Drives rows through a pass, for `run` and `apply` alike. Its models stay loaded from one call to the next."""
+
+    def __init__(self, runner: Runner, loop: BackgroundLoop) -> None:
+        self.runner, self.loop = runner, loop
+
+    def run(
+        self,
+        steps: Pass,
+        rows: Iterator[ActiveRow],
+        take: Callable[[list[ActiveRow]], None],
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`take` gets every row that ends, even if the loop fails. `tick` is called several times a second."""
+        most = max(step.resources.engine.calls for step in steps.steps.values() if step.resources)
+        status = self.runner.meter.status
+
+        def start(count: int) -> Future[list[Future[ActiveRow]]]:
+            return self.runner.thread.submit(
+                lambda: [self.loop.submit(self._process(steps, row)) for row in islice(rows, count)]
+            )
+
+        running: set[Future[Any]] = {reading := start(most)}
+        more = True
+        try:
+            while running:
+                done = wait(running, _POLL_SECONDS, FIRST_COMPLETED).done
+                for future in done:
+                    future.result()  # any error but a row's own stops the job
+                running -= done
+                if reading in done:
+                    running.update(reading.result())
+                    more = bool(reading.result())
+                take([row.result() for row in done if row is not reading])
+                if more and reading not in running and (room := most + status.stragglers - len(running)) > 0:
+                    running.add(reading := start(room))
+                tick()
+        except BaseException:
+            with best_effort("take the last finished rows"):
+                take([row.result() for row in running if row is not reading and row.done() and not row.exception()])
+            for future in running:
+                future.cancel()
+            raise
+
+    async def _process(self, steps: Pass, row: ActiveRow) -> ActiveRow:
+        runner, status = self.runner, self.runner.meter.status
+        await runner.fetch(steps, row)
+        if not row.has_ended:
+            await runner.in_thread(runner.prepare, steps, row)
+        status.rows += 1
+        try:
+            await runner.finish(steps, row)
+        finally:
+            status.rows, status.progress = status.rows - 1, status.progress + 1
+        return row
+
+
+@contextmanager
+def local_loop(meter: Meter) -> Iterator[LocalLoop]:
+    runner = Runner(meter)
+
+    def close(_kind: type | None, error: BaseException | None, _traceback: object) -> None:
+        runner.thread.shutdown(not isinstance(error, HungError), cancel_futures=True)
+        loop.cancel_all()
+        if not isinstance(error, HungError):  # it would wait for the thread that hangs
+            # After a CUDA fault, freeing the GPU's memory fails too, and that must not hide the fault.
+            with best_effort("close the engine", RuntimeError) if error else nullcontext():
+                loop.run(runner.close())
+
+    with ExitStack() as stack:
+        loop = stack.enter_context(BackgroundLoop())
+        stack.push(close)
+        yield LocalLoop(runner, loop)
+
+
+def run_locally(execution: Execution) -> ResourcePlan:
+    meter, run = execution.meter, execution.run
+    steps = execution.steps.placed(plan := plan_here(execution.lead, execution.options.resources, meter))
+    execution.start(plan)
+    buffer, watchdog = execution.buffer(block_rows=1), Watchdog(execution.options.resources.hang_minutes)
+
+    def read(work: list[Work]) -> Iterator[ActiveRow]:
+        for block in (block for one in work for block in steps.read(one, _GROUPED_ROWS)):
+            meter.spend("read", block.readings.seconds["read"])
+            yield from block.rows
+
+    def take(rows: list[ActiveRow]) -> None:
+        for row in rows:
+            buffer.add(row, row.size)
+        execution.count(counted(rows, meter.take()))
+
+    def tick() -> None:
+        if buffer.due:
+            _write(execution, buffer)
+        execution.tick()
+        status = meter.status
+        must_progress = status.row or (status.rows and not status.phase and not execution.is_served)
+        if watchdog.stalled({"": progress_of(status) if must_progress else time.monotonic()}):
+            raise HungError(watchdog.describe("it", status))
+
+    with ExitStack() as stack:
+        stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
+        loop = stack.enter_context(local_loop(meter))
+        if execution.eager:
+            loop.runner.load_stages(steps)
+            loop.runner.load_engines(steps)
+        for work in execution.rounds():
+            run.signals.defer()
+            try:
+                loop.run(steps, read(list(work.values())), take, tick)
+            except BaseException:
+                with best_effort("commit the finished rows"):
+                    _write(execution, buffer)
+                raise
+            _write(execution, buffer)
+    return plan
+
+
+def _write(execution: Execution, buffer: PartBuffer) -> None:
+    if buffer.blocks:
+        execution.note_written(execution.writer.write(*buffer.take(), execution.run.writes_aside))
+
+
+def _cpus() -> int:
+    """Those that this process may use, which in a container can be far fewer than the machine has."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, max(1, quota // period))
+    return cpus

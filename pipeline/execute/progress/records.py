@@ -1,0 +1,140 @@
+"""What a run has counted, as the `run.json` of each folder and as the progress that `panscan status` reads."""
+
+import time
+from collections import Counter, deque
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from pipeline.execute.progress.bottleneck import Bottleneck
+from pipeline.execute.progress.tally import Tally
+from pipeline.plan.diff import Diff, StepOptions
+from pipeline.plan.plan import Plan
+from pipeline.store.manifest import PLAIN, Manifest, RunStatus, prefix_of
+from stages.core.meter import Readings
+from stages.engines.checkpoint import Checkpoint
+
+_WINDOW_SECONDS = 300  # over which the rate is taken
+_CAUSES = 5
+
+
+@dataclass
+class PassRecord:
+    steps: dict[str, Tally]
+    tally: Tally = field(default_factory=Tally)  # of them all, with what their stages noted
+    shared: Readings = field(default_factory=Readings)  # that alone
+    executor: str | None = None
+    bottleneck: Bottleneck | None = None
+    last_commit: str | None = None
+
+    def add(self, tallies: dict[str, Tally], readings: Readings) -> None:
+        self.shared.add(readings)
+        self.tally.readings.add(readings)
+        for name, tally in tallies.items():
+            self.steps[name].add(tally)
+            self.tally.add(tally)
+
+    def end(self, bottleneck: Bottleneck | None) -> None:
+        self.bottleneck, self.last_commit = bottleneck, datetime.now(UTC).isoformat(timespec="milliseconds")
+
+    def describe_in(self, manifest: Manifest) -> None:
+        manifest.executor, manifest.notices = self.executor or manifest.executor, list(self.tally.readings.notices)
+        manifest.bottleneck = asdict(self.bottleneck) if self.bottleneck else manifest.bottleneck
+        manifest.timings |= {"last_commit": self.last_commit} if self.last_commit else {}
+
+
+class Records:
+    def __init__(self, run_id: str, config: dict[str, Any], steps: list[StepOptions], started: float) -> None:
+        """`started` is by `time.monotonic`."""
+        self.passes: list[PassRecord] = []
+        self.steps = {step.name: _manifest_of(run_id, step) for step in steps}
+        self.top = self.steps.get(PLAIN) or Manifest.start(run_id, config, Checkpoint(config["model"]["name"]))
+        self._started = started
+        self._recent: deque[tuple[float, dict[str, int]]] = deque()  # times, each with the rows that had ended
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self._started, 3)
+
+    def open_manifests(self) -> dict[str, Manifest]:
+        """By prefix: the top one, and then those of the steps that have not finished."""
+        return {"": self.top} | {prefix_of(name): one for name, one in self.steps.items() if one.status != "finished"}
+
+    def start_pass(self, names: list[str], notices: list[str]) -> PassRecord:
+        self.passes.append(record := PassRecord({name: Tally() for name in names}))
+        record.add({}, Readings(notices=notices))
+        self._recent.clear()
+        return record
+
+    def update(self, plan: Plan, status: RunStatus) -> None:
+        for manifest in self.open_manifests().values():
+            manifest.input_hash, manifest.timings["seconds"] = str(plan.source.checksum), self.seconds
+            manifest.timings.setdefault("survey", self.seconds)
+            if manifest.step or manifest is self.steps.get(PLAIN):
+                self._describe_step(manifest, plan)
+            else:
+                self._describe_whole(plan)
+            manifest.status = status
+
+    def progress(self, plan: Plan, phase: str) -> dict[str, Any]:
+        """By step, of the pass that is running."""
+        tallies, now = self.passes[-1].steps, time.monotonic()
+        if any(tally.ended for tally in tallies.values()):
+            self._recent.append((now, {name: tally.ended for name, tally in tallies.items()}))
+        while self._recent and self._recent[0][0] < now - _WINDOW_SECONDS:
+            self._recent.popleft()
+        since, before = self._recent[0] if self._recent else (now, {})
+        return {
+            name: _totals(plan, plan.steps[name], tally)
+            | {"phase": phase, "all_counted": plan.is_complete, "errors": dict(tally.causes.most_common(_CAUSES))}
+            | {"rows_per_second": round((tally.ended - before[name]) / (now - since), 3) if now > since else None}
+            for name, tally in tallies.items()
+        }
+
+    def _describe_step(self, manifest: Manifest, plan: Plan) -> None:
+        """The work that a pass's steps share is counted under the first, so that the counts add up."""
+        name = manifest.step or PLAIN
+        record = next((one for one in self.passes if name in one.steps), PassRecord({name: Tally()}))
+        diff, tally, is_first = plan.steps[name], record.steps[name], name == next(iter(record.steps))
+        own = Counter(tally.readings.counts) + Counter(record.shared.counts if is_first else {})
+        manifest.counts = _totals(plan, diff, tally) | {"skipped": diff.counts["result"]}
+        manifest.counts |= {
+            key: diff.counts[key] for key in ("changed", "replaced", "restored", "refreshed", "unchecked")
+        }
+        manifest.counts |= _of_the_input(plan) | dict(sorted(own.items()))
+        manifest.errors = dict(tally.causes.most_common())
+        manifest.timings["stages"] = _rounded(record.shared.seconds)
+        record.describe_in(manifest)
+
+    def _describe_whole(self, plan: Plan) -> None:
+        top, shared = self.top, Readings()
+        for record in self.passes:
+            shared.add(record.shared)
+            record.describe_in(top)
+        top.counts |= {"rows": plan.source.rows} | _of_the_input(plan)
+        top.errors = {f"{name}: {cause}": n for name, one in self.steps.items() for cause, n in one.errors.items()}
+        top.notices, top.timings["stages"] = shared.notices, _rounded(shared.seconds)
+
+
+def _manifest_of(run_id: str, step: StepOptions) -> Manifest:
+    manifest = Manifest.start(run_id, step.settings.config, step.settings.checkpoint)
+    manifest.step = None if step.name == PLAIN else step.name
+    manifest.settings_id, manifest.redone_with = step.settings.settings_id, step.settings.redone_with
+    return manifest
+
+
+def _totals(plan: Plan, diff: Diff, tally: Tally) -> dict[str, Any]:
+    kept = diff.counts
+    ended = {"done": kept["result"] + tally.done, "failed": kept["error"] + tally.failed}
+    return {"rows": plan.source.rows} | ended | {"filtered": kept["skip"] + tally.filtered}
+
+
+def _of_the_input(plan: Plan) -> dict[str, int]:
+    """`chats` are the rows whose own chat is the first step's prompt."""
+    scanned, first = plan.source.scanned, next(iter(plan.steps.values())).options.reading
+    unread = {} if plan.is_complete else {"uncounted_shards": len(plan.source.scan.shards) - len(scanned)}
+    return {"chats": 0 if first.mode.own_prompt else sum(one.statistics.chats for one in scanned)} | unread
+
+
+def _rounded(seconds: dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 3) for name, value in seconds.items()}

@@ -1,0 +1,54 @@
+"""The Ray executor: joins or starts a cluster, sizes the pools, and runs the graph."""
+
+import sys
+import time
+from contextlib import closing
+
+from pipeline.execute.execution import Execution
+from pipeline.execute.ray import cluster
+from pipeline.execute.resources import ResourcePlan, plan_resources
+from stages.io.address import scheme_of
+
+_NODE_CHECK_SECONDS = 2
+
+
+def run_on_ray(execution: Execution) -> ResourcePlan:
+    run, progress, resources = execution.run, execution.progress, execution.options.resources
+    progress.waiting_for = "starting Ray"
+    with cluster.connected() as attached:
+        # These import Ray, which must come after the cluster's settings.
+        from pipeline.execute.ray import graph, nodes
+        from pipeline.execute.ray.drain import drain
+        from pipeline.execute.ray.later_work import work_by_shard
+        from pipeline.execute.ray.metrics import Metrics
+        from pipeline.execute.ray.sink import STARTING, Sink
+
+        if attached:
+            nodes.await_room(resources, lambda text: setattr(progress, "waiting_for", text))
+            paths = [run.scan.shards[0].files[0].address, execution.lead.engine_settings.model.folder]
+            nodes.check_reach(run.output, [path for path in paths if path and scheme_of(path) == "file"])
+        elif resources.gpus_per_engine and not any(node.gpus for node in nodes.alive()):
+            execution.lead.count_gpus(execution.meter)  # if there is one that Ray could not see, this raises the cause
+        rows = execution.todo if run.plan.is_complete else sys.maxsize
+        plan = plan_resources(
+            resources, nodes.alive(), rows, attached, any(one.has_urls for one in run.scan.statistics)
+        )
+        execution.start(plan)
+        next_node_check, metrics = 0.0, Metrics(str(run.output)) if attached else None
+
+        def tick() -> None:
+            nonlocal next_node_check
+            if attached and plan.gpus_per_engine and time.monotonic() >= next_node_check:
+                progress.waiting_for = "" if any(node.gpus for node in nodes.alive()) else "waiting for GPUs"
+                next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
+            run.planner.check()
+            execution.tick()
+            if metrics:
+                metrics.update(execution.record.tally, execution.todo, sink.beats)
+
+        for planned in execution.rounds():
+            progress.waiting_for, progress.statuses = "", [STARTING]
+            run.signals.defer()
+            with closing(Sink(execution, plan)) as sink, work_by_shard(run.planner, execution.names, planned) as work:
+                drain(graph.build(execution, plan, work, sink.status_board), sink, tick)
+    return plan

@@ -1,0 +1,87 @@
+"""A step, and a pass: the steps that share a loaded model, and so one reading of the input."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from pipeline.execute.block import Block
+from pipeline.execute.grouping import grouped
+from pipeline.execute.resources import ResourcePlan
+from pipeline.execute.row import ActiveRow
+from pipeline.execute.worker import Worker
+from pipeline.inputs.options import ReadOptions
+from pipeline.plan.records import RecordMaker
+from pipeline.plan.work import Work
+from stages.chat.prompt import PromptOptions
+from stages.core.generation import GenerationOptions
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    reading: ReadOptions  # its filter, its prompt, and the steps that it reads
+    worker: Worker
+    settings_id: str = ""
+    resources: ResourcePlan | None = None  # of its engine, once an executor has planned them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is cached, since compiled templates do not pickle."""
+        return Step, (self.name, self.reading, self.worker, self.settings_id, self.resources)
+
+    @cached_property
+    def make(self) -> RecordMaker:
+        return RecordMaker(self.reading, self.settings_id)
+
+    @cached_property
+    def shared(self) -> Worker:
+        """All that its stages are built from, and so their key. A record brings its prompt and its generation."""
+        settings = self.worker.engine_settings
+        prompt = PromptOptions(allow_control_tokens=settings.prompt.allow_control_tokens)
+        settings = replace(settings, prompt=prompt, generation=GenerationOptions(rank=settings.generation.rank))
+        return replace(self.worker, engine_settings=settings)
+
+    @cached_property
+    def stages_key(self) -> str:
+        return repr(self.shared)
+
+    @cached_property
+    def engine_key(self) -> str:
+        settings = self.worker.engine_settings
+        return repr((settings.checkpoint, settings.model, settings.resources))
+
+    @cached_property
+    def fetch_key(self) -> str:
+        return repr(self.worker.fetch_options)
+
+
+@dataclass(frozen=True)
+class Pass:
+    steps: dict[str, Step]
+
+    def placed(self, resources: ResourcePlan) -> "Pass":
+        return replace(self, steps={name: replace(step, resources=resources) for name, step in self.steps.items()})
+
+    def started(self, row: ActiveRow) -> ActiveRow:
+        """With the records of the steps that wait for no reply of this pass."""
+        for name in row.todo:
+            if row.can_start(make := self.steps[name].make):
+                row.start(name, make)
+        return row
+
+    def read(self, work: Work, block_rows: int) -> Iterator[Block]:
+        """The same blocks on every call, as Ray needs for a retry."""
+        start = time.perf_counter()
+        for rows in grouped(self._rows(work), block_rows):
+            block = Block(rows)
+            block.readings.seconds["read"] = time.perf_counter() - start
+            yield block
+            start = time.perf_counter()
+
+    def _rows(self, work: Work) -> Iterator[ActiveRow]:
+        for one in work.read(next(iter(self.steps.values())).reading):  # every step sees the input's rows alike
+            todo = [name for name in self.steps if name in one.entry["steps"]]
+            yield self.started(
+                ActiveRow(one.id, one.row, todo, one.fingerprint, one.outcomes, one.entry["failed_before"])
+            )

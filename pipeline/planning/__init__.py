@@ -1,1 +1,0 @@
-"""Works out which rows need doing, and with what resources."""

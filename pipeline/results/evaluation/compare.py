@@ -1,0 +1,123 @@
+"""`panscan compare`: two runs, row by row."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.results.evaluation.intervals import Score, difference_of
+from pipeline.results.evaluation.metrics.table import metric_named
+from pipeline.results.evaluation.scores import Scores, row_scores, tallies_in
+from pipeline.results.evaluation.side_by_side import side_by_side
+from pipeline.results.reading import Outputs, consistently
+from pipeline.results.results import Results
+from pipeline.terminal import put
+from stages.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Difference:
+    a: float
+    b: float
+    change: Score  # B minus A
+    won: list[str]  # the ids on which B is better
+    lost: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metrics: dict[str, Difference]
+    notices: list[str]
+
+
+def compare(a: Results, b: Results) -> Comparison:
+    first, second = _scores_of(a), _scores_of(b)
+    if not (names := [name for name in first.metrics if name in second.metrics]):
+        raise UsageError("the runs share no metric: run `panscan score` on both, with the same evaluation.metrics")
+    all_a, all_b = row_scores(a), row_scores(b)
+    rows_a, rows_b = (
+        rows.filter(pc.is_in(rows["id"], other["id"])) for rows, other in ((all_a, all_b), (all_b, all_a))
+    )
+    if not len(rows_a):
+        raise UsageError(f"the runs share no scored id: A's are like {all_a['id'][0]}, and B's like {all_b['id'][0]}")
+    notices = [
+        f"The ids do not match: {len(rows) - len(rows_a):,} scored row(s) are in {label} alone, such as "
+        f"{rows['id'].filter(pc.invert(pc.is_in(rows['id'], rows_a['id'])))[0]}. They are left out."
+        for label, rows in (("A", all_a), ("B", all_b))
+        if len(rows) > len(rows_a)
+    ]
+    if not rows_a["references"].equals(rows_b["references"]):
+        notices.append("Some rows have other references in A than in B.")
+    differences = {name: _difference(name, rows_a, rows_b, first.evaluation.seed) for name in names}
+    return Comparison({name: found for name, found in differences.items() if found}, notices)
+
+
+def print_comparison(a: Outputs, b: Outputs, limit: int = 20) -> None:
+    put("\n".join(consistently([a, b], lambda a, b: list(_lines(a, b, limit)))))
+
+
+def _lines(a: Results, b: Results, limit: int) -> Iterator[str]:
+    scores = [Scores.load(a), Scores.load(b)]
+    comparison = compare(a, b) if all(scores) else Comparison({}, [])
+    for label, results, own in zip("AB", (a, b), scores, strict=True):
+        prompt, new = tokens_spent(results)
+        counts = own.counts.text() if own else "it has no scores"
+        yield f"{label}: {results}: {prompt:,} prompt and {new:,} new tokens; {counts}"
+    if not all(scores):
+        yield from side_by_side(a, b, limit)
+    for name, found in comparison.metrics.items():
+        yield (
+            f"{name}: A {found.a:.3f}, B {found.b:.3f}, B - A {found.change.text('+')}; "
+            f"of {found.change.n:,} row(s), B won {len(found.won):,} and lost {len(found.lost):,}"
+        )
+        for what, ids in (("won", found.won), ("lost", found.lost)):
+            if ids:
+                yield f"  {what}: {', '.join(ids[:5])}{', …' if len(ids) > 5 else ''}"
+    for key, (old, new_value) in differing_settings(a, b).items():
+        yield f"{key}: A {old}, B {new_value}"
+    yield from comparison.notices
+
+
+def tokens_spent(results: Results) -> tuple[int, int]:
+    """Prompt and completion tokens, summed over the stored results."""
+    sums = "coalesce(sum(prompt_tokens), 0), coalesce(sum(completion_tokens), 0)"
+    return results.database.all(f"select {sums} from {results.rows('result')} where {results.in_latest_input}")[0]
+
+
+def differing_settings(a: Results, b: Results) -> dict[str, tuple[str, str]]:
+    first, second = dict(_settings(a)), dict(_settings(b))
+    pairs = {key: (first.get(key), second.get(key)) for key in first | second if key != "output.path"}
+    return {key: (json.dumps(old), json.dumps(new)) for key, (old, new) in pairs.items() if old != new}
+
+
+def _settings(results: Results) -> Iterator[tuple[str, Any]]:
+    """The run's settings, without the `evaluation` keys, which do not affect its replies."""
+    manifest = results.manifest
+    settings = {name: section for name, section in manifest.config.items() if name != "evaluation"}
+    settings |= {f"steps.{step['name']}": step for step in settings.pop("steps", ())}
+    for name, section in (settings | {"model_commit": manifest.model_commit}).items():
+        if isinstance(section, dict):
+            yield from ((f"{name}.{key}", value) for key, value in section.items())
+        else:
+            yield name, section
+
+
+def _scores_of(results: Results) -> Scores:
+    if scores := Scores.load(results):
+        return scores
+    raise UsageError(f"{results} has no scores: run `panscan score` on it")
+
+
+def _difference(name: str, rows_a: pa.Table, rows_b: pa.Table, seed: int) -> Difference | None:
+    metric, both = metric_named(name), pc.and_(rows_a[name].is_valid(), rows_b[name].is_valid())
+    rows_a, rows_b = rows_a.filter(both), rows_b.filter(both)
+    if not len(rows_a):
+        return None
+    tallies = tallies_in(rows_a, name), tallies_in(rows_b, name)
+    a, b = (float(metric.value(rows.sum(0, keepdims=True))[0]) for rows in tallies)
+    gain = (rows_b[name].to_numpy() - rows_a[name].to_numpy()) * (-1 if metric.lower_is_better else 1)
+    won, lost = (rows_a["id"].filter(mask).to_pylist() for mask in (gain > 1e-9, gain < -1e-9))
+    return Difference(a, b, difference_of(metric, *tallies, seed), won, lost)

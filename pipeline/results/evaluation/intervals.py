@@ -1,0 +1,76 @@
+"""95% intervals, by a Bayesian bootstrap with one more row at the far end of the scale (Gaffke's bound).
+
+A plain bootstrap cannot imagine a row unlike those that it has, so six right of six would have no doubt. Here the lower
+bound is found with a lowest row added, and the upper with a highest. On right-or-wrong rows that is Clopper-Pearson.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.results.evaluation.metrics.table import Floats, Metric
+
+_FEWEST_RESAMPLES, _MOST_RESAMPLES = 1000, 20_000
+_DRAWS_AT_ONCE = 2**16
+_MOST_BAGS = 20_000
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    low: float
+    high: float
+    n: int
+
+    def text(self, sign: str = "") -> str:
+        return f"{self.value:{sign}.3f} ({self.low:{sign}.3f} to {self.high:{sign}.3f})"
+
+
+class Bags:
+    """Rows' tallies in bounded memory. Beyond so many, rows are dealt into bags, which are resampled in their place."""
+
+    def __init__(self) -> None:
+        self.sums: Floats = np.zeros((0, 0))
+        self.extremes: Floats = np.zeros((0, 0))  # the least and the greatest of each tally, in any one row
+        self.scored = 0
+        self._rows = 0
+
+    def add(self, tallies: Floats) -> "Bags":
+        sums = np.zeros((min(_MOST_BAGS, self._rows + len(tallies)), tallies.shape[1]))
+        sums[: len(self.sums), : self.sums.shape[1]] = self.sums
+        np.add.at(sums, np.arange(self._rows, self._rows + len(tallies)) % _MOST_BAGS, tallies)
+        seen = np.vstack([*self.extremes, tallies])
+        self.extremes = np.array([seen.min(0), seen.max(0)])
+        self.sums, self._rows, self.scored = sums, self._rows + len(tallies), self.scored + int(tallies.any(1).sum())
+        return self
+
+
+def score_of(metric: Metric, rows: Bags, run: Bags, seed: int) -> Score:
+    """Of a run's rows, or of a group of them. A group is on the run's scale, but its texts have their own lengths."""
+    return _interval(metric.value, rows, metric.ends((rows if metric.weighs_by_length else run).extremes), seed)
+
+
+def difference_of(metric: Metric, a: Floats, b: Floats, seed: int) -> Score:
+    """B minus A, from the tallies of the same rows."""
+    pairs, width = Bags().add(np.hstack([a, b])), a.shape[1]
+    ends = metric.ends(Bags().add(a).add(b).extremes)
+    return _interval(
+        lambda sums: metric.value(sums[:, width:]) - metric.value(sums[:, :width]),
+        pairs,
+        np.hstack([ends[::-1], ends]),
+        seed,
+    )
+
+
+def _interval(value_of: Callable[[Floats], Floats], rows: Bags, ends: Floats, seed: int) -> Score:
+    """Each row gets an exponential weight. Equal rows share one draw, of their weights' sum."""
+    rng, (distinct, counts) = np.random.default_rng(seed), np.unique(rows.sums, axis=0, return_counts=True)
+    step = min(_MOST_RESAMPLES, max(1, _DRAWS_AT_ONCE // len(counts)))
+    sums = np.vstack(
+        [rng.gamma(counts, size=(step, len(counts))) @ distinct for _ in range(0, _FEWEST_RESAMPLES, step)]
+    )
+    weights = rng.exponential(size=(len(sums), 1))
+    low, high = (np.quantile(value_of(sums + weights * end), q) for end, q in zip(ends, (0.025, 0.975), strict=True))
+    value = float(value_of(rows.sums.sum(0, keepdims=True))[0])
+    return Score(value, min(float(low), value), max(float(high), value), rows.scored)

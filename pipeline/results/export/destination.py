@@ -1,0 +1,174 @@
+"""Where an export goes. Nothing is overwritten unasked, and no id can name a file outside it."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import sqlite3
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import IO, Any, NamedTuple, TypeVar
+
+from pipeline.results.results import Results
+from stages.core.errors import UsageError, first_line
+from stages.io.address import info_of, locate, redact, redact_address, resolve, scheme_of, store_errors
+from stages.io.atomic import atomic_write
+
+T = TypeVar("T")
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|]|^\.+$')
+_LONGEST_NAME = 200  # bytes, with room for an ending under the usual 255
+
+
+class Piece(NamedTuple):
+    """Text for a file in a folder."""
+
+    name: str  # from `file_name`
+    source: str  # what the file is made from: two sources may not share a file
+    order: int
+    text: str
+
+
+def file_name(row_id: str, ending: str) -> str:
+    """A relative path that stays in its folder, on any system."""
+    steps = [_UNSAFE.sub(lambda m: "".join(f"%{ord(c):02X}" for c in m[0]), step) for step in row_id.split("/") if step]
+    return "/".join(map(_shortened, steps or ["%2F"])) + ending
+
+
+def _shortened(step: str) -> str:
+    encoded = step.encode()
+    if len(encoded) <= _LONGEST_NAME:
+        return step
+    return f"{encoded[: _LONGEST_NAME - 20].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:16]}"
+
+
+class Destination:
+    def __init__(self, path: str, overwrite: bool = False, template: str | None = None) -> None:
+        self.template = template  # of a caption
+        self._written: set[str] = set()  # by this export, which starts again if a job changes the output
+        self._address = resolve(path).rstrip("/")
+        self._overwrite = overwrite
+        self.notes: list[str] = []
+        self._local = scheme_of(self._address) == "file"
+        try:
+            self._store, self._root = locate(self._address)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot open {self}: {first_line(error)}") from None
+
+    def __str__(self) -> str:
+        return redact_address(self._address)
+
+    def check_apart_from(self, results: Results) -> None:
+        views = results.views
+        if any(
+            view.snapshot.output.holds(self._address, (one.prefix for one in view.steps.values())) for view in views
+        ):
+            raise UsageError(f"{self} is part of the output itself; export to another place")
+
+    def name_of(self, address: str) -> str | None:
+        """Relative to this folder, if the file lies in it."""
+        return address.removeprefix(f"{self._address}/") if address.startswith(f"{self._address}/") else None
+
+    def check_free(self, name: str = "") -> None:
+        """For the one file, or for one of this folder's."""
+        if (kind := self._kind(path := f"{self._root}/{name}".rstrip("/"))) == "directory":
+            raise UsageError(f"{self} is a folder, and this format writes one file")
+        if kind and not self._overwrite and name not in self._written:
+            raise UsageError(f"{path} exists; pass --overwrite to replace it")
+
+    @contextmanager
+    def file(self, name: str = "") -> Iterator[IO[bytes]]:
+        self.check_free(name)
+        with self._writing(f"{self._address}/{name}".rstrip("/")) as stream:
+            yield stream
+        self._written.add(name)
+
+    def write_shards(self, pattern: str, items: Iterable[T], write: Callable[[IO[bytes], Iterator[T]], None]) -> int:
+        """`write` takes some of the items each time. Under `--overwrite`, an earlier export's further shards go."""
+        items, names, count = iter(items), map(pattern.format, itertools.count()), 0
+        for first in items:
+            with self.file(next(names)) as stream:
+                write(stream, itertools.chain([first], items))
+            count += 1
+        while self._overwrite and self._kind(path := f"{self._root}/{next(names)}"):
+            self._store.rm_file(path)
+        return count
+
+    def write_lines(self, lines: Iterable[dict[str, Any]]) -> int:
+        count = 0
+        with self.file() as stream:
+            for line in lines:
+                stream.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                count += 1
+        return count
+
+    def write_folder(self, pieces: Iterable[Piece], outdated: Iterable[tuple[str, str]] = ()) -> int:
+        """Joins each file's pieces in order, and returns how many files it wrote. Names are checked before the first.
+
+        A file that is there with other text may have been edited, so it stays, unless it holds an `outdated` text of
+        its source's.
+        """
+        with closing(sqlite3.connect("")) as index:  # a temporary file, so memory stays flat
+            index.execute("create table pieces (name, source, position, text)")
+            index.executemany("insert into pieces values (?, ?, ?, ?)", pieces)
+            index.execute("create table outdated (source, text, primary key (source, text))")
+            index.executemany("insert or ignore into outdated values (?, ?)", ((s, t.encode()) for s, t in outdated))
+            for name, first, last in index.execute("select name, min(source), max(source) from pieces group by name"):
+                if first != last:
+                    raise UsageError(f"{first} and {last} would both be written to {name}")
+                self._check_inside(name)
+            written, same, differing, example = 0, 0, 0, ""
+            ordered = index.execute("select name, source, text from pieces order by name, position")
+            for (name, source), rows in itertools.groupby(ordered, lambda row: row[:2]):
+                content, there = "".join(row[2] for row in rows).encode(), self._content(name)
+                if there == content:
+                    same += 1
+                    continue
+                known = "select 1 from outdated where source = ? and text = ?"
+                if there is not None and not index.execute(known, (source, there)).fetchone():
+                    differing, example = differing + 1, example or name
+                    if not self._overwrite:
+                        continue
+                with self._writing(f"{self._address}/{name}") as stream:
+                    stream.write(content)
+                written += 1
+        self.notes = [f"{same:,} were there already."] if same else []
+        if differing:
+            files = f"{differing:,} edited or other file(s), such as {example}"
+            self.notes.append(f"Replaced {files}." if self._overwrite else f"Kept {files}; --overwrite replaces them.")
+        return written
+
+    def _kind(self, path: str) -> str | None:
+        try:
+            return "link" if self._is_dead_link(path) else (info_of(self._store, path) or {}).get("type")
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror or redact(first_line(error))}") from None
+
+    def _is_dead_link(self, path: str) -> bool:
+        return self._local and os.path.islink(path) and not os.path.exists(path)
+
+    def _content(self, name: str) -> bytes | None:
+        path = f"{self._root}/{name}"
+        try:
+            with store_errors():
+                return self._store.cat_file(path)
+        except FileNotFoundError:
+            return b"" if self._is_dead_link(path) else None
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror or redact(first_line(error))}") from None
+
+    def _check_inside(self, name: str) -> None:
+        if self._local:
+            root, folder = os.path.realpath(self._root), os.path.realpath(os.path.dirname(f"{self._root}/{name}"))
+            if os.path.commonpath([root, folder]) != root:
+                raise UsageError(f"{name} would be written outside {self}, through a link")
+
+    @contextmanager
+    def _writing(self, address: str) -> Iterator[IO[bytes]]:
+        try:
+            with atomic_write(address, f"{os.path.dirname(address)}/.export-{uuid.uuid4().hex}") as stream:
+                yield stream
+        except OSError as error:
+            cause = error.strerror or redact(first_line(error))
+            raise UsageError(f"cannot write {redact_address(address)}: {cause}") from None

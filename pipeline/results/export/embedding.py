@@ -1,0 +1,55 @@
+"""For the exports that hold their images: each row with its images' bytes, in formats that any reader opens."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pipeline.errors import IncompleteError
+from pipeline.results.export import stored_images
+from pipeline.store.manifest import Manifest
+from stages.core.apply import apply
+from stages.core.errors import RowError
+from stages.core.meter import Meter
+from stages.core.record import Picture
+from stages.media.decode import is_heic
+from stages.media.pages import is_pdf
+
+COLUMNS = [*stored_images.COLUMNS, "messages", "examples"]
+
+
+class Embedding:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._left_out = 0
+        self._first_cause = ""
+
+    def __call__(self, rows: Iterable[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+        decode = stored_images.decoder(self._manifest)
+        for row, record in stored_images.with_images(rows, self._manifest):
+            if any(part["type"] == "video" for turn in row["messages"] for part in turn["content"]):
+                record.fail("export", RowError("video", "it has a clip, for which this format has no place"))
+            if any(map(_needs_converting, record.images)):
+                apply([decode], record, Meter())
+            if record.failure:
+                self._left_out += 1
+                self._first_cause = self._first_cause or f"{record.id}: {record.failure.message}"
+            else:
+                yield row, [_readable(picture) or b"" for picture in record.images]
+
+    def check(self, written: str) -> None:
+        if self._left_out:
+            raise IncompleteError(
+                f"wrote {written}, and left out {self._left_out:,} whose images cannot be had as they were, "
+                f"such as {self._first_cause}. A run with output.images=embed keeps them"
+            )
+
+
+def _needs_converting(picture: Picture) -> bool:
+    return picture.page is not None or is_pdf(picture.data or b"") or is_heic(picture.data or b"")
+
+
+def _readable(picture: Picture) -> bytes | None:
+    if not (_needs_converting(picture) and picture.pixels):
+        return picture.data
+    picture.pixels.save(png := io.BytesIO(), "PNG", compress_level=3)
+    return png.getvalue()

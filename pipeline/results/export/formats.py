@@ -1,0 +1,76 @@
+"""The export formats, by name."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pipeline.results.export.batch_results import export_openai
+from pipeline.results.export.captions import export_txt
+from pipeline.results.export.chats import export_transformers
+from pipeline.results.export.dataset import export_dataset
+from pipeline.results.export.destination import Destination
+from pipeline.results.export.markdown import export_markdown
+from pipeline.results.export.table.flat import export_csv, export_jsonl, export_parquet
+from pipeline.results.export.training import export_chat
+from pipeline.results.export.webdataset import export_webdataset
+from pipeline.results.reading import Outputs, consistently
+from pipeline.results.results import Results
+from pipeline.store.manifest import Manifest
+from pipeline.terminal import say
+from stages.core.errors import UsageError
+from stages.io.address import redact_address, without_query
+
+
+class ExportFormat(NamedTuple):
+    write: Callable[[Results, Destination], str]  # returns what it wrote, in words
+    endings: tuple[str, ...] = ()  # of a destination that needs no --format
+    takes_steps: bool = False  # a job's steps as one
+    takes_template: bool = False
+
+
+FORMATS = {
+    "jsonl": ExportFormat(export_jsonl, (".jsonl", ".ndjson"), takes_steps=True),
+    "csv": ExportFormat(export_csv, (".csv",), takes_steps=True),
+    "parquet": ExportFormat(export_parquet, (".parquet",), takes_steps=True),
+    "txt": ExportFormat(export_txt, takes_steps=True, takes_template=True),
+    "webdataset": ExportFormat(export_webdataset, takes_steps=True, takes_template=True),
+    "datasets": ExportFormat(export_dataset, takes_steps=True),
+    "openai": ExportFormat(export_openai),
+    "chat": ExportFormat(export_chat),
+    "transformers": ExportFormat(export_transformers),
+    "markdown": ExportFormat(export_markdown),
+}
+
+
+def format_of(destination: str) -> str:
+    ending = os.path.splitext(without_query(destination))[1].lower()
+    if kind := next((name for name, entry in FORMATS.items() if ending in entry.endings), None):
+        return kind
+    raise UsageError(
+        f"cannot tell the format of {redact_address(destination)}: end it in .jsonl, .csv or .parquet, "
+        f"or pass --format ({', '.join(FORMATS)})"
+    )
+
+
+def export(outputs: Outputs, destination: Destination, kind: str) -> None:
+    def write(results: Results) -> tuple[str, Manifest, int]:
+        destination.check_apart_from(results)
+        if (steps := results.manifest.steps) and not FORMATS[kind].takes_steps:
+            raise UsageError(
+                f"the {kind} format holds one conversation for each row: export a step, as {outputs}/{steps[-1]}"
+            )
+        return FORMATS[kind].write(results, destination), results.manifest, results.counts()["not_run"] if steps else 0
+
+    if destination.template and not FORMATS[kind].takes_template:
+        raise UsageError(f"--template makes captions, which the {kind} format does not hold")
+    written, manifest, waiting = consistently([outputs], write)
+    say(f"Wrote {written} to {destination}.")
+    for note in destination.notes:
+        say(note)
+    if failed := manifest.counts.get("failed"):
+        between = "*/" * (bool(manifest.steps) + outputs.is_several)
+        say(f"{failed:,} row(s) have no result: see {outputs}/{between}errors.")
+    if waiting:
+        say(f"{waiting:,} row(s) have a step that has not done them yet.")
+    if manifest.status != "finished":
+        say(f"The last run is not finished: its status is {manifest.status}.")

@@ -1,0 +1,77 @@
+"""What the page says of a run as a whole."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from pipeline.execute.progress.summary import STAGES
+from pipeline.results.evaluation.cases import scored_step
+from pipeline.results.evaluation.options import EvaluationOptions
+from pipeline.results.evaluation.scores import Scores
+from pipeline.results.results import Results
+from pipeline.store.manifest import Manifest, history
+
+_BINS = 8
+
+
+@dataclass(frozen=True)
+class Overview:
+    results: Results
+    manifest: Manifest
+    model: dict[str, Any]  # of the step that was scored, or would be
+    scores: Scores | None
+    counts: dict[str, int]
+    causes: Counter[str]
+    charts: dict[str, dict[str, float]]
+
+
+def overview_of(results: Results) -> Overview:
+    def rows_by(column: str) -> Counter[Any]:
+        return Counter(
+            dict(results.database.all(f"select {column}, count(*) from {results.rows('result')} group by all"))
+        )
+
+    manifest = results.manifest
+    prompts, replies, endings = map(rows_by, ("prompt_tokens", "completion_tokens", "finish_reason"))
+    causes, waiting = results.causes(), results.counts()["not_run"] if manifest.steps else 0
+    counts = {
+        "results": endings.total(),
+        "failed": causes.total(),
+        **({"skipped": manifest.counts["filtered"]} if manifest.counts.get("filtered") else {}),
+        **({"not run yet": waiting} if waiting else {}),
+        "cut off": endings.total() - endings["stop"],
+        "prompt tokens": sum((length or 0) * rows for length, rows in prompts.items()),
+        "new tokens": sum((length or 0) * rows for length, rows in replies.items()),
+    }
+    charts = {
+        "Rows by reply tokens": _histogram(replies),
+        "Rows by prompt tokens": _histogram(prompts),
+        "Seconds in each stage": _stage_seconds(results),
+        "Errors by cause": dict[str, float](causes.most_common(30)),
+    }
+    scores = Scores.load(results)
+    step = scored_step(manifest, scores.evaluation if scores else EvaluationOptions(**manifest.config["evaluation"]))
+    model = (results.step(step or manifest.steps[-1]).manifest if manifest.steps else manifest).config["model"]
+    return Overview(results, manifest, model, scores, counts, causes, charts)
+
+
+def _histogram(rows_by_length: Counter[int | None]) -> dict[str, float]:
+    if not (lengths := [length for length in rows_by_length if length is not None]):
+        return {}
+    width = math.ceil((max(lengths) - min(lengths) + 1) / _BINS)
+    return {
+        f"{start:,}" + (f" to {start + width - 1:,}" if width > 1 else ""): sum(
+            rows_by_length[length] for length in lengths if start <= length < start + width
+        )
+        for start in range(min(lengths), max(lengths) + 1, width)
+    }
+
+
+def _stage_seconds(results: Results) -> dict[str, float]:
+    """Of the last run that generated anything."""
+    view = results.views[0]
+    runs = (one.timings.get("stages", {}) for one in chain([view.manifest], history(view.snapshot.output, view.prefix)))
+    seconds: dict[str, float] = next((stages for stages in runs if "generate" in stages), {})
+    return {stage: seconds[stage] for stage in STAGES if stage in seconds}

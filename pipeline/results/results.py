@@ -1,0 +1,190 @@
+"""What every command reads: a manifest, and rows by status. Steps are a join, and an array job's shards a union."""
+
+from collections import Counter
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from pipeline.results import input_ids
+from pipeline.results.steps import joined
+from pipeline.store.files import LIVE, MANIFEST, Output, Status
+from pipeline.store.fingerprint import hash_of
+from pipeline.store.manifest import PLAIN, Manifest, affecting_results
+from pipeline.store.parts import StepFolder
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.sql import Database, identifier, literal
+from stages.core.errors import UsageError
+
+ANY: tuple[Status, ...] = (*LIVE, "not_run")
+# The keys of `input` that say where a shard's rows are and how its files are read, and so may differ between shards.
+_OF_A_SHARD = ["path", "shard", "limit", "image_root", "trust_images", "format", "config", "split", "sheet", "encoding"]
+_OF_A_SHARD += ["delimiter", "quotes", "header", "skip_lines", "max_line_length", "max_nesting", "max_images"]
+
+
+class View(NamedTuple):
+    """One output, or one step of it, at one moment."""
+
+    snapshot: Snapshot
+    prefix: str
+    manifest: Manifest
+    steps: dict[str, StepFolder]
+
+    def __str__(self) -> str:
+        return f"{self.snapshot.output}/{self.prefix}".rstrip("/")
+
+    def of_step(self, name: str) -> "View":
+        folder = self.steps[name]
+        return View(self.snapshot, folder.prefix, folder.manifest or self.manifest, {PLAIN: folder})
+
+
+def job_of(output: Output) -> tuple[Output, str | None]:
+    """The whole job's folder, and the name of the step, if this is one's folder in it."""
+    above, _, name = output.address.rpartition("/")
+    is_step = (manifest := Manifest.load(output)) and manifest.step == name and Output(above).exists(MANIFEST)
+    return (Output(above), name) if is_step else (output, None)
+
+
+def view_of(output: Output) -> View:
+    whole, step = job_of(output)
+    snapshot = Snapshot(whole, [step] if step else None)
+    view = View(snapshot, "", snapshot.manifest or Manifest.require(whole), snapshot.steps)
+    return view.of_step(step) if step else view
+
+
+def shard_of(manifest: Manifest) -> tuple[int, int]:
+    number, count = map(int, (manifest.config["input"].get("shard") or "0/1").split("/"))
+    return number, count
+
+
+class Results:
+    def __init__(self, views: list[View], database: Database, name: str, folder: Output | None = None) -> None:
+        """`folder` has their scores and reports."""
+        self.views, self.database, self.name, self.folder = views, database, name, folder
+        self.is_several = len(views) > 1 or str(views[0]) != name
+        self.manifest = _merged(views) if self.is_several else views[0].manifest
+        shards = [shard_of(view.manifest) for view in views]
+        if len(set(shards)) < len(shards) or len({count for _, count in shards}) > 1:  # or no id can be in two
+            first = self._stored(next(iter(views[0].steps)), LIVE)
+            if twice := database.value(f"select count(*) - count(distinct id) from {first}"):
+                raise UsageError(f"{twice:,} id(s) are in more than one of these outputs, so they are not one job's")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def step(self, name: str) -> "Results":
+        views = [view.of_step(name) for view in self.views]
+        return Results(views, self.database, f"{self}/*/{name}" if self.is_several else str(views[0]))
+
+    def read(self, name: str) -> bytes | None:
+        """One of the files that are made from the rows."""
+        if self.is_several:
+            return self.folder.read(name) if self.folder else None
+        return self.views[0].snapshot.read(self.views[0].prefix + name)
+
+    def rows(self, *statuses: Status) -> str:
+        """A subquery with the columns of every folder, `status`, `steps`, and how many turns are `examples`."""
+        if not (steps := self.manifest.steps):
+            return f"(select *, null as steps from {self._stored(PLAIN, statuses)})"
+        if statuses == ("replaced",):
+            return self._as_they_were()
+        whole = joined({name: self._stored(name, LIVE) for name in steps})
+        return f"(from {whole} where status in ({', '.join(map(literal, statuses))}))"
+
+    def scan(
+        self, status: Status | Sequence[Status], columns: list[str], where: str = "true"
+    ) -> Generator[dict[str, Any], None, None]:
+        """`images` can be large, so they are read straight from their parts."""
+        rows, has_images = self.rows(*[status] if isinstance(status, str) else status), "images" in columns
+        names = dict.fromkeys([*columns, *["part", "row_number"] * has_images])
+        order = "order by part, row_number, id" if self.manifest.steps else ""
+        selected = ", ".join(identifier(name) for name in names if name != "images")
+        for batch in self.database.batches(f"select {selected} from {rows} where {where} {order}"):
+            for part, some in groupby(batch.to_pylist(), lambda row: row.pop("part")) if has_images else ():
+                own = list(some)
+                images = self.database.parts[part].take([row.pop("row_number") for row in own], ["images"])
+                yield from (row | cell for row, cell in zip(own, images, strict=True))
+            yield from () if has_images else batch.to_pylist()
+
+    def counts(self) -> Counter[str]:
+        """By status."""
+        return Counter(dict(self.database.all(f"select status, count(*) from {self.rows(*ANY)} group by all")))
+
+    def causes(self) -> Counter[str]:
+        query = f"select stage || ': ' || error, count(*) from {self.rows('error')} group by all order by 2 desc, 1"
+        return Counter(dict(self.database.all(query)))
+
+    @cached_property
+    def input_ids(self) -> str:
+        """A subquery with each id of the last run's input, its `images`, and its `rank` and `position` there."""
+        return input_ids.of_outputs([(view.snapshot, view.manifest) for view in self.views], self.database)
+
+    @cached_property
+    def in_latest_input(self) -> str:
+        """A condition on a row. An earlier input's results are kept beside the latest one's."""
+        rows, is_finished = self.manifest.counts.get("rows", 0), self.manifest.status == "finished"
+        stored = (
+            self.database.value(f"select count(*) from {self._stored(name, LIVE)}") for name in self.views[0].steps
+        )
+        if "uncounted_shards" in self.manifest.counts or (is_finished and max(stored) <= rows):
+            return "true"
+        if self.database.value(f"select count(*) from {self.input_ids}") != rows:
+            raise UsageError(f"{self} holds the rows of other inputs too, and its own has changed; run the job again")
+        return f"id in (select id from {self.input_ids})"
+
+    def _stored(self, step: str, statuses: Sequence[Status]) -> str:
+        prompts = {one["name"]: one["prompt"] for one in self.manifest.config.get("steps", ())}
+        examples = len((prompts.get(step, self.manifest.config["prompt"]) or {}).get("examples", ()))
+        rows = " union all by name ".join(
+            f"from {view.steps[step].rows(self.database, statuses)}" for view in self.views
+        )
+        return f"(select *, {examples} as examples from ({rows}))"
+
+    def _as_they_were(self) -> str:
+        """Rows as they may have been: with one step's old reply, and with every step's latest old one."""
+        live = {name: self._stored(name, LIVE) for name in self.manifest.steps}
+        old = {
+            name: f"(select * replace ('result' as status) from {self._stored(name, ['replaced'])})" for name in live
+        }
+        last = "qualify row_number() over (partition by id order by part desc, row_number desc) = 1"
+        latest = {
+            name: f"((from {old[name]} {last}) union all by name from {live[name]} anti join {old[name]} using (id))"
+            for name in live
+        }
+        versions = [*(live | {name: old[name]} for name in live), latest]
+        changed = " union all ".join(f"select id from {rows}" for rows in old.values())
+        return (
+            f"(from ({' union all by name '.join(f'from {joined(one)}' for one in versions)}) where id in ({changed}))"
+        )
+
+
+def _merged(views: list[View]) -> Manifest:
+    first, *_ = manifests = [view.manifest for view in views]
+    ours = _settings_of(views[0])
+    for view in views[1:]:
+        theirs = _settings_of(view)
+        if differing := [key for key, value in ours.items() if theirs.get(key, value) != value]:
+            raise UsageError(f"{views[0]} and {view} differ in {differing[0]}, so they are not one job's")
+    inputs = (manifest.config["input"]["path"] for manifest in manifests)
+    paths = list(dict.fromkeys(path for own in inputs for path in ([own] if isinstance(own, str) else own)))
+    changes = {
+        "status": next((one.status for one in manifests if one.status != "finished"), "finished"),
+        "run_id": hash_of([one.run_id for one in manifests]),
+        "config": first.config | {"input": first.config["input"] | {"path": paths, "shard": None}},
+        "counts": dict(sum((Counter(one.counts) for one in manifests), Counter())),
+        "errors": dict(sum((Counter(one.errors) for one in manifests), Counter())),
+    }
+    return first.model_copy(update=changes)
+
+
+def _settings_of(view: View) -> dict[str, Any]:
+    """All that affects its results. A checkpoint on disk and a function go by their content, wherever they lie."""
+    found: dict[str, Any] = {"steps": [(one["name"], one["images"]) for one in view.manifest.config.get("steps", ())]}
+    for name, manifest in ((name, one.manifest) for name, one in view.steps.items() if one.manifest):
+        own = affecting_results(config := manifest.config) | {"filter": config.get("filter")}
+        own |= {f"input.{key}": value for key, value in config["input"].items() if key not in _OF_A_SHARD}
+        by_content = {"model.adapter": None} | ({} if manifest.model_commit else {"model.name": None})
+        own |= (by_content if manifest.model_files else {}) | {"the model's commit": manifest.model_commit}
+        own |= {"the content of the model's files": manifest.model_files}
+        found |= {key if name == PLAIN else f"{key} (in the step {name})": value for key, value in own.items()}
+    return found

@@ -1,1 +1,0 @@
-"""A reader for each input format. `pipeline.sources.table` lists them."""

@@ -1,0 +1,127 @@
+"""The report, in headless Chromium."""
+
+import random
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from pipeline.results.evaluation.options import EvaluationOptions
+from pipeline.results.evaluation.score import score
+from pipeline.results.report import page as report_page
+from stages.media.pan_and_scan import PanAndScan
+from tests.support.chats import picture
+from tests.support.command import invoke
+from tests.support.echo import EchoWorker, write_jsonl
+from tests.support.outputs import write_output
+
+HOSTILE = "\"'><img src=x onerror=document.title='hit'></p></script><script>document.title='hit'</script>{{7*7}}"
+EVALUATION = EvaluationOptions(reference="answer", metrics="exact_match", group_by="answer")
+
+
+class CroppingJob(EchoWorker):
+    def cpu_stages(self, meter):
+        decode, _, shed = super().cpu_stages(meter)
+        return [decode, PanAndScan(self.engine_settings.pan_and_scan), shed]
+
+
+@pytest.fixture
+def opened():
+    """Opens a page offline. It may ask for nothing else, and log no error."""
+    if not (program := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    problems = []
+    with ExitStack() as stack:
+
+        def go(path):
+            # Not sooner: Playwright holds this thread's event loop.
+            browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=program)
+            page = browser.new_page(offline=True)
+            page.on("request", lambda r: r.is_navigation_request() or r.url.startswith("data:") or problems.append(r))
+            page.on("console", problems.append)
+            page.on("pageerror", problems.append)
+            page.goto(Path(str(path).strip()).as_uri())
+            return page
+
+        yield go
+    assert problems == []
+
+
+def run(folder, name, replies, **sections):
+    if not (folder / "wide.png").exists():
+        picture(1, (900, 300)).save(folder / "wide.png")
+        picture(2).save(folder / "<b>.png")
+    rows = [
+        {"id": "one", "question": "What pet?", "image": "wide.png", "answer": "cat"},
+        {"id": "two", "question": "What tree?", "image": "<b>.png", "answer": "oak"},
+        {"id": "lost", "question": "Where?", "image": "wide.png", "answer": "here"},
+        {"id": HOSTILE, "question": HOSTILE, "answer": HOSTILE},
+    ]
+    return write_output(write_jsonl(folder / "rows.jsonl", rows), folder / name, replies, CroppingJob, **sections)
+
+
+def shown(page):
+    return page.locator("article:visible h3").all_text_contents()
+
+
+def test_a_report_shows_searches_filters_and_keeps_text_as_text(tmp_path, opened):
+    output = run(tmp_path, "out", {"one": "cat", "lost": None, HOSTILE: HOSTILE}, pan_and_scan={"enabled": True})
+    score(output, EVALUATION)
+    page = opened(invoke("report", output).stdout)
+    assert (page.title(), shown(page)) == ("panscan report", [HOSTILE, "lost", "one", "two"])
+    assert page.locator(".reply p").first.text_content() == HOSTILE
+    assert "0.500" in page.locator(".scores tr").nth(1).text_content()
+    assert "generate: planted" in page.locator(".charts").text_content()
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+
+    whole = page.locator("img").first.bounding_box()
+    for number, crop in enumerate(crops := page.locator(".crop").all()):
+        third = whole | {"x": whole["x"] + number * whole["width"] / 3, "width": whole["width"] / 3}
+        assert crop.bounding_box() == pytest.approx(third, abs=1)
+    assert len(crops) == 3
+
+    page.fill("#search", "TREE")
+    assert (shown(page), page.locator("article:visible .reference p").text_content()) == (["two"], "oak")
+    page.fill("#search", "")
+    page.select_option("#filter", "failed")
+    assert shown(page) == ["lost"]
+    page.select_option("#filter", "")
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    table = page.locator(".scores").bounding_box()
+    assert table["x"] + table["width"] <= 360
+
+
+def test_a_comparison_stands_side_by_side(tmp_path, opened):
+    a, b = run(tmp_path, "a", {"one": "cat"}), run(tmp_path, "b", {"two": "oak"}, generation={"seed": 1})
+    for output in (a, b):
+        score(output, EVALUATION)
+    page = opened(invoke("report", a, b).stdout)
+    assert "generation.seed is 0 in A, and 1 in B" in page.locator("#comparison").text_content()
+    page.select_option("#filter", "B won")
+    left, right = page.locator("article:visible .reply p").all()
+    assert (shown(page), left.text_content(), right.text_content()) == (["two"], "a reply", "oak")
+    assert left.bounding_box()["y"] == right.bounding_box()["y"]
+
+
+def test_a_run_with_no_scores_and_a_changed_image_still_gets_its_page(tmp_path, opened):
+    output = run(tmp_path, "out", {})
+    picture(3).save(tmp_path / "<b>.png")
+    page = opened(report_page.report([output]))
+    assert (page.locator(".scores").count(), page.locator("img").count()) == (0, 2)
+    assert "has changed since the run" in page.locator("article").last.text_content()
+
+
+def test_a_large_run_gives_a_labelled_sample_with_its_failures_within_the_size(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(report_page, "_ENTRIES", 30)
+    monkeypatch.setattr(report_page, "_GALLERY_BYTES", 1_000_000)
+    Image.frombytes("RGB", (400, 400), random.Random(0).randbytes(480_000)).save(tmp_path / "noise.png")
+    rows = [{"id": n, "question": "q", "image": "noise.png"} for n in range(100)]
+    output = write_output(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", {"17": None, "71": None})
+    page = opened(path := report_page.report([output]))
+    assert Path(str(path)).stat().st_size < 1_050_000
+    assert {"17", "71"} < set(shown(page))
+    assert f"A sample of {len(shown(page))} of the 100 rows" in page.locator("#coverage").text_content()
