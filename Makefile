@@ -19,7 +19,7 @@ demo: install
 	@$(BIN)/panscan show out/captions
 
 test: install
-	$(PYTEST) $(IN_PARALLEL) 3 -m "not slow and not real_weights" $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) 3 -m "not (slow or long or ray or real_weights)" $(ARGS)
 
 # The tests that run SmolVLM's and Granite Docling's own weights.
 test-models: install

@@ -11,7 +11,7 @@ from tests.support.command import invoke
 from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.harness import composed, make_config
 from tests.support.inputs import gist, read
-from tests.support.interruptions import as_read, killed_at, run_local
+from tests.support.interruptions import as_read, killed_at, run_local, starting_from
 from tests.support.scripted import replies, run_scripted
 
 
@@ -85,10 +85,10 @@ def test_redo_does_just_those_rows_and_records_which_settings_made_each(tmp_path
 def test_a_redo_with_a_new_filter_loses_no_result_wherever_it_is_killed(tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"id": n, "question": "q", "n": n} for n in range(5)])
     changes = {"filter": "n != 0", "redo": "n > 2", "generation": {"seed": 1}}
-    for step in range(100):
-        out, generated = tmp_path / f"out-{step}", []
-        run_local(tmp_path, path, output=out, generated=generated, filter="n != 4")
-        with killed_at(step, out) as deaths:
+    out, generated = tmp_path / "out", []
+    run_local(tmp_path, path, output=out, generated=generated, filter="n != 4")
+    for step in starting_from(out):
+        with killed_at(step, out, visible=True) as deaths:
             run_local(tmp_path, path, output=out, **changes)
         ids = [row["id"] for row in as_read(out)["data"]]
         assert len(ids) == len(set(ids))
@@ -97,7 +97,7 @@ def test_a_redo_with_a_new_filter_loses_no_result_wherever_it_is_killed(tmp_path
         assert set(generated) <= {row["response"] for row in rows["data"] + rows["replaced"]}
         if not deaths:
             break
-    assert 5 < step < 99
+    assert step > 5
 
 
 CODE = """

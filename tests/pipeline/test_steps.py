@@ -2,7 +2,6 @@
 
 import csv
 import json
-from itertools import count
 
 import pytest
 
@@ -16,7 +15,7 @@ from tests.support.chats import encoded, image, picture, turn
 from tests.support.command import invoke
 from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.harness import make_config
-from tests.support.interruptions import killed_at, run_local
+from tests.support.interruptions import killed_at, run_local, starting_from
 from tests.support.scripted import replies, run_scripted, step
 
 CODE = """
@@ -150,13 +149,14 @@ def test_steps_on_a_real_engine_give_the_oracles_tokens_and_encode_each_image_on
     assert (counts["fetches"], counts["tiles_encoded"]) == (3, 3)
 
 
+@pytest.mark.long
 def test_steps_end_in_agreement_wherever_a_run_is_killed(tmp_path):
     steps = [step("first", "{{ question }}"), step("second", "[{{ first }}]", filter="id != 0")]
-    for moment in count():
-        out, rows = tmp_path / f"out-{moment}", [{"id": n, "question": f"q{n}"} for n in range(3)]
-        run_local(tmp_path, path := write_jsonl(tmp_path / "rows.jsonl", rows[:2]), output=out, steps=steps)
-        write_jsonl(path, [rows[0], rows[1] | {"question": "edited"}, rows[2]])
-        with killed_at(moment, out) as deaths:
+    out, rows = tmp_path / "out", [{"id": n, "question": f"q{n}"} for n in range(3)]
+    run_local(tmp_path, path := write_jsonl(tmp_path / "rows.jsonl", rows[:2]), output=out, steps=steps)
+    write_jsonl(path, [rows[0], rows[1] | {"question": "edited"}, rows[2]])
+    for moment in starting_from(out):
+        with killed_at(moment, out, visible=True) as deaths:
             run_local(tmp_path, path, output=out, steps=steps)
         run_local(tmp_path, path, output=out, steps=steps)
         first, second = replies(out / "first"), replies(out / "second")

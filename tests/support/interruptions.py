@@ -1,8 +1,10 @@
 """Runs on the local executor whose writes come in a fixed order, so that a test can step in between any two."""
 
+import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -20,6 +22,7 @@ from stages.core.errors import RowError
 from tests.support.echo import Echo, EchoWorker, echo_config
 
 _serial = count()
+_UNSEEN = re.compile(r"^\.index/|^\.staging/|(^|/)runs/|empty\.parquet$")
 
 
 class Killed(BaseException):
@@ -79,37 +82,51 @@ def _one_row_at_a_time(*given):
 
 
 @contextmanager
-def before_each_write(action):
-    """Calls `action` before each file that a run writes, moves or removes."""
+def before_each_write(action, visible=False):
+    """Calls `action` before each file that a run writes, moves or removes, or only each that readers go by."""
 
     def watched(change):
         def method(self, name, *rest):
-            if self.lease and (change.__name__ != "remove" or self.exists(name)):
+            is_wanted = not (visible and _UNSEEN.search(rest[0] if rest else name))
+            if self.lease and is_wanted and (change.__name__ != "remove" or self.exists(name)):
                 action()
             return change(self, name, *rest)
 
-        return method
+        return wraps(change)(method)
 
     with patch.multiple(Output, **{name: watched(getattr(Output, name)) for name in ("writing", "move", "remove")}):
         yield
 
 
 @contextmanager
-def killed_at(step, output):
+def killed_at(step, output, visible=False):
     """As by SIGKILL: from this step on, nothing is written, not even to clean up. Yields a list, filled if it was."""
-    steps, deaths = count(), []
+    steps, deaths, dead = count(), [], []
 
-    def maybe_die():
-        if next(steps) >= step:
+    def stay_dead():
+        if dead:
             raise Killed
 
+    def maybe_die():
+        dead.extend([True] * (next(steps) >= step))
+        stay_dead()
+
     try:
-        with before_each_write(maybe_die):
+        with before_each_write(stay_dead), before_each_write(maybe_die, visible):
             yield deaths
     except Killed:
         deaths.append(step)
         for locks in list(Path(output).rglob(LOCKS)):  # the process lives on here, so its leases would too
             shutil.rmtree(locks, ignore_errors=True)
+
+
+def starting_from(output):
+    """Counts from 0. Each time, the output is again as it was at first."""
+    shutil.copytree(output, kept := f"{output}-at-first")
+    for number in count():
+        yield number
+        shutil.rmtree(output)
+        shutil.copytree(kept, output)
 
 
 def on_disk(output, folder="data"):

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-_LONGEST = ["test_faults", "ray", "test_conformance", "test_contract", "test_submit", "test_progress", "test_signals"]
-_LONGEST += ["test_store", "test_run", "test_device", "test_engine", "test_triton_kernels", "test_tables"]
+_LONGEST = ["test_faults", "ray", "test_invariants", "test_conformance", "test_contract", "test_submit", "test_migrate"]
+_LONGEST += ["test_progress", "test_signals", "test_store", "test_fake_cuda", "test_steps", "test_run", "test_sources"]
 _stack = ExitStack()
 
 

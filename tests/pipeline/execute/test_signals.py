@@ -29,7 +29,7 @@ def rows(tmp_path, server):
     return write_jsonl(tmp_path / "rows.jsonl", rows)
 
 
-@pytest.mark.parametrize("executor", ["local", "ray"])
+@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.long)])
 def test_sigterm_commits_the_finished_rows_however_slowly_and_often_it_comes(tmp_path, rows, executor):
     (tmp_path / "config.json").write_text("{}")
     settings = [f"input.path={rows}", f"model.name={tmp_path}", f"output.path={(out := tmp_path / 'out')}"]
@@ -43,7 +43,7 @@ def test_sigterm_commits_the_finished_rows_however_slowly_and_often_it_comes(tmp
     assert (manifest(out)["status"], manifest(out)["executor"], hidden) == ("interrupted", executor, [".index"])
 
 
-@pytest.mark.parametrize("executor", ["local", "ray"])
+@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.long)])
 def test_ctrl_c_keeps_the_finished_rows_and_the_run_keeps_to_itself(tmp_path, rows, server, executor):
     home, out = tmp_path / "home", tmp_path / "out"
     home.mkdir()

@@ -94,6 +94,7 @@ def test_the_same_id_twice_is_reported_with_both_places(tmp_path):
     assert len(read(tmp_path, input={"id": ""})) == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet"])
 def test_a_table_is_never_held_whole(tmp_path, kind):
     rows = [{"question": f"{n} " + "x" * 200_000} for n in range(1000)]

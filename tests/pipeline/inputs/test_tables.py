@@ -205,6 +205,7 @@ def test_limits_fail_a_row_and_name_their_key(tmp_path):
     assert [bool(record.failure) for record in raised] == [False, False, True, False, False, False]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "start"), [("a.jsonl", '{"q": "'), ("a.json", '[{"q": "'), ("a.csv", 'q\n"'), ("a.txt", "h")]
 )

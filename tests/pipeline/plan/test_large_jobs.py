@@ -49,6 +49,7 @@ LINES = st.sampled_from(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(st.lists(st.tuples(LINES, st.sampled_from(["\n", "\r\n", "\r"])), max_size=12), st.integers(5, 60))
 def test_spans_of_lines_give_the_whole_files_rows_and_ids(tmp_path_factory, lines, size):
@@ -57,6 +58,7 @@ def test_spans_of_lines_give_the_whole_files_rows_and_ids(tmp_path_factory, line
     assert in_spans(path, SPAN_BYTES=size) == (-(-path.stat().st_size // size), gist(read(path)))
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.integers(9, 60), st.integers(1, 70), st.integers(1, 8))
 def test_spans_of_parquet_do_too_whatever_its_row_groups(tmp_path_factory, rows, group, size):

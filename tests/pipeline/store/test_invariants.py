@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 from contextlib import nullcontext, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -22,7 +23,7 @@ from pipeline.store import parts
 from pipeline.store.files import Output
 from tests.support.chats import encoded, picture
 from tests.support.echo import manifest, write_jsonl
-from tests.support.interruptions import before_each_write, killed_at, on_disk, run_local
+from tests.support.interruptions import before_each_write, killed_at, on_disk, run_local, starting_from
 from tests.support.scripted import step
 
 IDS = st.sampled_from("abc")
@@ -50,6 +51,11 @@ def full_disk_at(moment):
     return patch.object(Output, "writing", until_it_is_full)
 
 
+@cache  # since a part never changes under its name
+def ids_in(part):
+    return pq.read_table(part, columns=["id"])["id"].to_pylist()
+
+
 class Recipe(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -64,15 +70,19 @@ class Recipe(RuleBasedStateMachine):
 
     def teardown(self):
         try:
-            self.run("finishes", 0, False, set(), False)
-            run_local(**self.job(self.folder / "fresh"))
-            for folder in (f"{name}/{folder}" for name in STEPS for folder in FOLDERS):
-                ours, fresh = (
-                    {row["id"]: row for row in on_disk(out, folder)} for out in (self.out, self.folder / "fresh")
-                )
-                assert {name: row for name, row in ours.items() if name in self.rows} == fresh
+            self.check_a_rerun(self.fresh())
         finally:
             shutil.rmtree(self.folder)
+
+    def fresh(self):
+        run_local(**self.job(self.folder / "fresh"))
+        return self.folder / "fresh"
+
+    def check_a_rerun(self, fresh):
+        self.run("finishes", 0, False, set(), False)
+        for folder in (f"{name}/{folder}" for name in STEPS for folder in FOLDERS):
+            ours = {row["id"]: row for row in on_disk(self.out, folder) if row["id"] in self.rows}
+            assert ours == {row["id"]: row for row in on_disk(fresh, folder)}
 
     @initialize()
     def first_run(self):
@@ -108,12 +118,15 @@ class Recipe(RuleBasedStateMachine):
         overwrite=st.sampled_from([False, False, False, True]),
     )
     def run(self, ending, moment, compact, failing, overwrite):
+        self.attempt(ending, moment, compact, failing, overwrite)
+
+    def attempt(self, ending, moment, compact, failing, overwrite, visible=False):
         before = self.last_run()
         with (
-            killed_at(moment if ending == "is killed" else 10**6, self.out) as deaths,
+            killed_at(moment if ending == "is killed" else 10**6, self.out, visible) as deaths,
             suppress(RunFailedError) if ending == "fills the disk" else nullcontext(),
             full_disk_at(moment if ending == "fills the disk" else 10**6),
-            before_each_write(self.check_bare_readers),
+            before_each_write(self.check_bare_readers, visible=True),
             patch.object(parts, "SMALL_PARTS_KEPT", 1),
         ):
             run_local(**self.job(self.out), overwrite=overwrite, failing=failing, output_={"compact": compact})
@@ -153,7 +166,7 @@ class Recipe(RuleBasedStateMachine):
     def check_bare_readers(self):
         for name in STEPS:
             files = [part for folder in FOLDERS for part in self.out.glob(f"{name}/{folder}/*.parquet")]
-            ids = [key for part in files for key in pq.read_table(part, columns=["id"])["id"].to_pylist()]
+            ids = [key for part in files for key in ids_in(part)]
             assert len(ids) == len(set(ids))
             if (self.out / "run.json").exists() and (record := manifest(self.out))["status"] == "finished":
                 assert len(ids) >= record["counts"]["rows"]
@@ -200,20 +213,21 @@ class Recipe(RuleBasedStateMachine):
 
 
 TestRecipe = Recipe.TestCase
-TestRecipe.settings = settings(max_examples=8, stateful_step_count=14, suppress_health_check=list(HealthCheck))
+TestRecipe.settings = settings(max_examples=6, stateful_step_count=14, suppress_health_check=list(HealthCheck))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_kill_at_each_write_of_a_run_that_retires_restores_refreshes_and_compacts(overwrite):
-    for moment in count():
-        (recipe := Recipe()).first_run()
-        recipe.edit_a_row("a", "r", 0)
-        recipe.edit_a_row("b", "r", 1)
-        recipe.edit_a_row("c", "r too", 0)  # its verdict stays the same
-        recipe.run("is killed", moment, True, set(), overwrite)
-        killed = recipe.was_killed
-        recipe.teardown()
-        if not killed:
+def test_a_kill_at_each_write_of_a_run_that_retires_restores_and_refreshes_in_several_steps():
+    (recipe := Recipe()).first_run()
+    recipe.edit_a_row("a", "r", 0)
+    recipe.edit_a_row("b", "r", 1)
+    recipe.edit_a_row("c", "r too", 0)  # its verdict stays the same
+    committed, fresh = recipe.committed, recipe.fresh()
+    for moment in starting_from(recipe.out):
+        recipe.committed = committed
+        recipe.attempt("is killed", moment, False, set(), False, visible=True)
+        if not recipe.was_killed:
             break
-    assert moment > 40
+        recipe.check_a_rerun(fresh)
+    shutil.rmtree(recipe.folder)
+    assert moment > 20

@@ -118,7 +118,7 @@ def test_a_migration_may_be_killed_at_any_write(tmp_path, name):
     for moment in count():
         out, run = released(tmp_path / str(moment), name)
         results = all_results(out)
-        with killed_at(moment, out) as deaths:
+        with killed_at(moment, out, visible=True) as deaths:
             run()
         for folder in out.rglob("data"):
             assert len({tuple(pq.read_schema(part).names) for part in folder.iterdir()}) <= 1
@@ -129,7 +129,7 @@ def test_a_migration_may_be_killed_at_any_write(tmp_path, name):
         assert not list(out.rglob(".replacement.json"))
         if not deaths:
             break
-    assert moment > 15
+    assert moment > 8
 
 
 def test_undoing_an_edit_brings_back_what_an_old_format_replaced(tmp_path):

@@ -3,6 +3,7 @@
 import threading
 
 import pyarrow.parquet as pq
+import pytest
 from fsspec.implementations.local import LocalFileOpener
 
 from pipeline.store.files import Output, Part
@@ -11,6 +12,7 @@ from tests.support.echo import write_jsonl
 from tests.support.outputs import write_output
 
 
+@pytest.mark.long
 def test_over_2_gib_of_embedded_images_read_back(tmp_path):
     image = {"bytes": bytes(2**25), "path": None}
     add_part(Output(str(tmp_path)), "", "result", "a", ({"id": str(n), "images": [image]} for n in range(66)), False)

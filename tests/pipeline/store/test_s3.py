@@ -46,6 +46,7 @@ def test_a_folder_on_s3_is_done_to_s3_and_then_only_its_changed_objects(s3, tmp_
     assert s3.files.cat_file("bucket/captions/deep/c.txt") == b"Hi 3x5\n"
 
 
+@pytest.mark.long
 @pytest.mark.ray
 def test_s3_errors_are_ridden_out_or_end_the_run_with_nothing_lost(s3, tmp_path):
     s3.files.pipe_file("bucket/set/a.png", encoded(picture(0, (4, 5))))

@@ -60,15 +60,15 @@ def exported(output, path):
 @pytest.mark.parametrize("job", ["local", "s3"], indirect=True)
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_reader_whose_parts_move_under_it_starts_again(job, tmp_path, monkeypatch, compact):
-    opened, jobs = Output.open, ["qqsqs", "qqrqr"]
+    read, turn, jobs = Output.read_range, threading.Lock(), ["qqsqs", "qqrqr"]
 
-    def after_a_job(self, name):
-        if jobs and self is job.output.folder and name.startswith("data/"):
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(job, jobs.pop(), output_={"compact": compact}).result()
-        return opened(self, name)
+    def after_a_job(self, name, *span):
+        if self is job.output.folder and name.startswith("data/"):
+            with turn, ThreadPoolExecutor(1) as thread:
+                jobs and thread.submit(job, jobs.pop(), output_={"compact": compact}).result()
+        return read(self, name, *span)
 
-    monkeypatch.setattr(Output, "open", after_a_job)
+    monkeypatch.setattr(Output, "read_range", after_a_job)
     assert (exported(job.output, tmp_path / "x.jsonl"), jobs) == ("qqsqs", [])
 
 
@@ -88,7 +88,7 @@ def test_between_any_two_writes_of_a_job_each_reader_sees_each_committed_row_onc
         assert sorted(shown.getvalue().splitlines()[::2]) == ids
 
     # In a thread, since a part is written inside an event loop, and the report starts one of its own.
-    with ThreadPoolExecutor(1) as reader, before_each_write(lambda: reader.submit(read).result()):
+    with ThreadPoolExecutor(1) as reader, before_each_write(lambda: reader.submit(read).result(), visible=True):
         job("rqrrq")
     assert list(dict.fromkeys(seen)) == ["qqqqq", "-q--q", "rqr-q", "rqrrq"]
 

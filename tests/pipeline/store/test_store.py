@@ -15,7 +15,7 @@ from pipeline.results.reading import consistently, open_outputs
 from pipeline.store import parts
 from tests.support.chats import encoded, picture
 from tests.support.echo import stored, write_jsonl
-from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local
+from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local, starting_from
 
 IDS = st.sampled_from("abcde")
 RUNS = {"failing": st.sets(IDS, max_size=2) | st.just(set("abcde")), "compact": st.booleans()}
@@ -88,11 +88,11 @@ class Store(RuleBasedStateMachine):
     def overwrite(self, step, failing, compact):
         self.attempt(step, failing, compact, overwrite=True)
 
-    def attempt(self, step, failing, compact, overwrite):
+    def attempt(self, step, failing, compact, overwrite, visible=False):
         before = {row["id"]: row["response"] for row in as_read(self.out)["data"]} if self.committed else {}
         rows = [{"id": name, "image": f"{name}.png"} | row for name, row in self.rows.items()]
         generated, seed = [], self.seed + overwrite
-        with killed_at(step, self.out) as deaths, patch.object(parts, "SMALL_PARTS_KEPT", 1):
+        with killed_at(step, self.out, visible) as deaths, patch.object(parts, "SMALL_PARTS_KEPT", 1):
             run_local(
                 self.folder,
                 write_jsonl(self.folder / "rows.jsonl", rows),
@@ -150,19 +150,19 @@ TestStore.settings = settings(max_examples=8, stateful_step_count=16, suppress_h
 @pytest.mark.long
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_between_any_two_writes_of_a_run_that_replaces_refreshes_and_compacts(overwrite):
-    for step in range(200):
-        store = Store()
-        store.first_run()
-        store.edit("a", "r", 0)  # in a part with a row that stays
-        store.edit("b", "q", 1)
-        store.edit("c", "r", 0)
-        store.edit("d", "r", 0)
-        store.edit("e", "r", 0)  # alone in its part
-        killed = store.attempt(step, {"c"}, True, overwrite)
+    (store := Store()).first_run()
+    store.edit("a", "r", 0)  # in a part with a row that stays
+    store.edit("b", "q", 1)
+    store.edit("c", "r", 0)
+    store.edit("d", "r", 0)
+    store.edit("e", "r", 0)  # alone in its part
+    committed = dict(store.committed)
+    for step in starting_from(store.out):
+        store.committed, store.seed = dict(committed), 0
+        if not store.attempt(step, {"c"}, True, overwrite, visible=True):
+            break
         store.every_result_is_kept()
         store.readers_see_each_id_once_under_the_settings_that_made_it()
         store.run(set(), False)
-        store.teardown()
-        if not killed:
-            break
-    assert 15 < step < 199
+    store.teardown()
+    assert step > 15

@@ -37,6 +37,7 @@ def test_killing_each_kind_of_actor_loses_and_doubles_nothing(cluster, joined, t
     ]
 
 
+@pytest.mark.long
 def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(cluster, joined, tmp_path):
     drill = Drill(tmp_path, 600, joined)
     with drill.crawling():
@@ -59,6 +60,7 @@ def test_after_sigterm_a_full_disk_and_a_killed_driver_one_more_run_finishes(clu
     assert executors(drill.output) == ["ray"] * 4
 
 
+@pytest.mark.long
 def test_a_row_that_kills_a_local_run_fails_alone_on_ray_in_the_next_run_and_in_the_one_after(joined, tmp_path):
     drill = Drill(tmp_path, 30, questions={21: "kill generate"})
     with drill.start(executor="auto") as run:
@@ -72,11 +74,13 @@ def test_a_row_that_kills_a_local_run_fails_alone_on_ray_in_the_next_run_and_in_
     assert executors(drill.output) == ["local", "ray", "ray"]
 
 
+@pytest.mark.long
 def test_an_output_that_the_workers_cannot_reach_is_refused(joined, tmp_path):
     with Drill(tmp_path, 3, joined, output="memory://only-in-the-driver").start() as run:
         assert (run.wait(), "cannot reach output.path" in run.stderr) == (2, True), run.stderr
 
 
+@pytest.mark.long
 def test_a_job_waits_for_gpus_says_so_grows_onto_them_and_outlives_a_node(cluster, joined, tmp_path):
     """It leaves the cluster with a GPU, so it comes last."""
     drill = Drill(tmp_path, 1400, joined)

@@ -10,6 +10,8 @@ from tests.support.clusters import BIN, ROOT, Cluster, wait_for
 from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.processes import panscan
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -12,6 +12,8 @@ from tests.support.census import examine
 from tests.support.chats import image, picture, turn
 from tests.support.harness import make_config
 
+pytestmark = pytest.mark.long
+
 MECHANISMS = {
     "gemma4": {"sliding windows", "two-way spans", "shared keys", "mixed shapes", "whole-row images"},
     "llama4": {"chunked windows", "experts"},

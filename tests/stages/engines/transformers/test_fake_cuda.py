@@ -18,7 +18,10 @@ from tests.support.chats import as_row, image, picture, turn
 from tests.support.fake_cuda import FakeGpu
 from tests.support.harness import Harness
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests then run on the real thing")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests then run on the real thing"),
+]
 SETTINGS = [
     {},
     {"repetition_penalty": 1.2},

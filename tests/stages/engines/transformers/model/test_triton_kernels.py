@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from stages.engines.transformers.model import triton_kernels  # noqa: E402
 from stages.engines.transformers.model.triton_kernels import Terms  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 GPU = torch.cuda.is_available()
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3} | ({torch.bfloat16: 2e-2} if GPU else {})
 PAGE, PAGES_A_ROW = 11, 9
