@@ -40,7 +40,7 @@ census: install
 
 # On a machine with a GPU. It downloads no model.
 gpu-check: install
-	$(BIN)/python -m pytest -p tests.support.gpu -m "not hub and not real_weights" tests/stages/engines/transformers
+	$(BIN)/python -m pytest -p tests.support.models.gpu -m "not hub and not real_weights" tests/stages/engines/transformers
 	$(BIN)/python -m benchmarks.engine --rounds 1
 
 lint: install

@@ -14,7 +14,7 @@ import transformers
 
 from stages.core.errors import first_line
 from tests.support import architectures
-from tests.support.census import Outcome, examine
+from tests.support.models.census import Outcome, examine
 from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs" / "models.md"

@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the table in docs/performance.md."""
+"""Draws docs/figures/speed.png from the table in docs/performance.md."""
 
 import re
 from itertools import groupby
@@ -22,7 +22,7 @@ def main() -> None:
         axes.set(xticks=[], frame_on=False)
         axes.margins(x=0.12)
         axes.invert_yaxis()
-    figure.savefig(DOCS / "speed.png", dpi=110)
+    figure.savefig(DOCS / "figures/speed.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -20,14 +20,14 @@ from PIL import Image
 from benchmarks.shapes import gemma_4b, qwen3_5_4b
 from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.core.request import Request
 from stages.engines.options import EngineOptions, ModelOptions
-from stages.engines.transformers.batching.fallback import padded_inputs
 from stages.engines.transformers.engine import Engine
+from stages.engines.transformers.fallback import padded_inputs
 from stages.engines.transformers.model.loading import choose_dtype
-from stages.engines.transformers.processing.preprocess import Preprocess
-from tests.support.chats import WORDS
+from stages.engines.transformers.preprocess.processor import Preprocess
+from tests.support.models.chats import WORDS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -71,7 +71,7 @@ def make_requests(work: Workload, config: Any, processor: Any, count: int) -> li
         size = rng.randint(*work.sides), rng.randint(*work.sides)
         image = Image.fromarray(noise.integers(0, 256, (48, 64, 3), dtype=np.uint8)).resize(size)
         prompt = work.prompt.format(work.marker, " ".join(rng.choices(WORDS, k=rng.choice(work.words))))
-        preprocess(record := Record(number, prompt=prompt, images=[Picture(sha256=number, pixels=image)]))
+        preprocess(record := Record(number, prompt=prompt, images=[Media(sha256=number, pixels=image)]))
         length = min(512, 1 + int(lengths.lognormvariate(np.log(100), 0.8)))
         requests.append(
             replace(record.request, options=GenerationOptions(max_new_tokens=length, stop_on_repetition=False))
@@ -119,9 +119,9 @@ def run_engine(config: Any, tokenizer: Any, requests: list[Request], options: En
         return timed(lambda: asyncio.run(answer_all()))._replace(start_up=start_up)
     finally:
         engine.close()
-        readings = meter.take()
-        print({name: round(seconds, 2) for name, seconds in readings.seconds.items()}, dict(readings.counts))
-        print(*readings.notices, sep="\n", end="\n" if readings.notices else "")
+        metrics = meter.take()
+        print({name: round(seconds, 2) for name, seconds in metrics.seconds.items()}, dict(metrics.counts))
+        print(*metrics.notices, sep="\n", end="\n" if metrics.notices else "")
 
 
 def run_baseline(config: Any, requests: list[Request], size: int) -> Timing:

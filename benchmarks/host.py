@@ -15,14 +15,14 @@ from stages.core.meter import Meter
 from stages.core.request import Request
 from stages.engines.options import EngineOptions
 from stages.engines.stopping import Stopping
-from stages.engines.transformers.batching.constraint import Constraint
-from stages.engines.transformers.batching.continuous import ContinuousBatching
-from stages.engines.transformers.batching.eligibility import fast_runner
-from stages.engines.transformers.batching.next_token import NextToken
-from stages.engines.transformers.batching.sampler import Sampler
-from stages.engines.transformers.batching.sequence import Sequence
 from stages.engines.transformers.model.memory_budget import MemoryBudget
-from tests.support import families, oracle
+from stages.engines.transformers.scheduler.constraint import Constraint
+from stages.engines.transformers.scheduler.continuous import ContinuousBatching
+from stages.engines.transformers.scheduler.eligibility import fast_runner
+from stages.engines.transformers.scheduler.next_token import NextToken
+from stages.engines.transformers.scheduler.sampler import Sampler
+from stages.engines.transformers.scheduler.sequence import Sequence
+from tests.support.models import families, oracle
 
 ROWS, STEPS = 256, 400
 

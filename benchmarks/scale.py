@@ -42,7 +42,7 @@ from pipeline.store.row_groups import regrouped, write_tables
 from stages.core.record import Record, Reply
 from stages.engines.checkpoint import find_checkpoint
 from tests.support.clusters import Cluster
-from tests.support.echo import EchoWorker
+from tests.support.jobs.echo import EchoWorker
 
 RUN_ID = "20250101T000000-000000"
 _FILE_ROWS = 1_000_000

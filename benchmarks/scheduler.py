@@ -10,22 +10,22 @@ import numpy as np
 from stages.core.generation import GenerationOptions
 from stages.core.request import Request
 from stages.core.units import GIB
-from stages.engines.transformers.batching.scheduler import GPU_PACE, Piece, Scheduler
-from stages.engines.transformers.batching.sequence import Sequence
-from stages.engines.transformers.model.anatomy import Anatomy, Layer, Reach
+from stages.engines.transformers.attention.layer_specs import AttentionWindow, Layer, LayerSpecs
+from stages.engines.transformers.scheduler.scheduler import GPU_PACE, ScheduledChunk, Scheduler
+from stages.engines.transformers.scheduler.sequence import Sequence
 
 MAX_BATCH = 256
 MEMORY = 0.7 * (79 - 9) * GIB  # the default share of what a 4B model leaves free
 VALUE_BYTES = 2
 
 
-def anatomy(reaches: list[Reach], kv_heads: int, dim: int) -> Anatomy:
-    return Anatomy(tuple(Layer(reach, kv_heads, dim, dim, number) for number, reach in enumerate(reaches)))
+def specs(reaches: list[AttentionWindow], kv_heads: int, dim: int) -> LayerSpecs:
+    return LayerSpecs(tuple(Layer(reach, kv_heads, dim, dim, number) for number, reach in enumerate(reaches)))
 
 
 MODELS = {
-    "Gemma 3 4B": anatomy([Reach(1024 if number % 6 < 5 else 0) for number in range(34)], 4, 256),
-    "Qwen3-VL 4B": anatomy([Reach()] * 36, 8, 128),
+    "Gemma 3 4B": specs([AttentionWindow(1024 if number % 6 < 5 else 0) for number in range(34)], 4, 256),
+    "Qwen3-VL 4B": specs([AttentionWindow()] * 36, 8, 128),
 }
 
 
@@ -56,7 +56,7 @@ def steps(scheduler: Scheduler, work: Callable[[random.Random], tuple[int, int, 
         ]
 
 
-def kv_bytes(model: Anatomy, pieces: list[Piece]) -> tuple[int, int]:
+def kv_bytes(model: LayerSpecs, pieces: list[ScheduledChunk]) -> tuple[int, int]:
     """What these rows' latest tokens attend to, and the whole pages that it lies in."""
     index, needed, read = np.array([piece.start for piece in pieces]), 0, 0
     for reach, size in model.groups:
@@ -66,7 +66,7 @@ def kv_bytes(model: Anatomy, pieces: list[Piece]) -> tuple[int, int]:
     return needed, read
 
 
-def simulate(model: Anatomy, work: Callable[[random.Random], tuple[int, int, int]], rows: int) -> str:
+def simulate(model: LayerSpecs, work: Callable[[random.Random], tuple[int, int, int]], rows: int) -> str:
     scheduler = Scheduler(model.groups, int(MEMORY / VALUE_BYTES) // model.page_size, 0, MAX_BATCH, GPU_PACE)
     batches, allowed, sizes, fills, prompts, preempted = [], [], [], [], [], 0
     for plan in steps(scheduler, work, rows):

@@ -15,8 +15,8 @@ from string import ascii_lowercase
 from benchmarks.feed import write_photos
 from pipeline.results.evaluation.metrics.table import METRICS
 from pipeline.store.parts import add_part
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.outputs import write_output
 
 
 def made_up_run(folder: Path, rows: int, photos: list[Path]) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from tests.support.families import GEMMA_TEMPLATE, QWEN_TEMPLATE, TEXT, VISION, gemma3_tokenizer, qwen_tokenizer
+from tests.support.models.families import GEMMA_TEMPLATE, QWEN_TEMPLATE, TEXT, VISION, gemma3_tokenizer, qwen_tokenizer
 
 
 def gemma_4b(tiny: bool = False) -> tuple[Any, Any]:

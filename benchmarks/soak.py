@@ -14,7 +14,7 @@ from itertools import cycle
 import psutil
 
 from tests.support.clusters import Cluster, kill_tree
-from tests.support.faults import LARGE, Drill
+from tests.support.jobs.faults import LARGE, FaultTest
 from tests.support.processes import Watched
 
 ACTORS = ["FetchActor", "CpuActor", "EngineActor"]
@@ -35,9 +35,9 @@ def strike(target: str, run: Watched, cluster: Cluster, rng: random.Random) -> N
         rng.choice(cluster.titled(target)).kill()
 
 
-def one_job(cluster: Cluster, drill: Drill, rng: random.Random, kills: Counter[str], wanted: int) -> None:
+def one_job(cluster: Cluster, fault_test: FaultTest, rng: random.Random, kills: Counter[str], wanted: int) -> None:
     while True:
-        with drill.start(*SETTINGS) as run:
+        with fault_test.start(*SETTINGS) as run:
             target, left = "", rng.randint(8, 16)  # so that a run also gets to its end
             run.until(lambda: "to do" in run.stderr or "Planning" in run.stderr or run.process.poll() is not None)
             while run.process.poll() is None and kills.total() < wanted and left and not target.startswith("driver"):
@@ -68,15 +68,15 @@ def main() -> None:
             if kills.total() >= arguments.kills:
                 break
             with tempfile.TemporaryDirectory() as folder:
-                drill = Drill(
+                fault_test = FaultTest(
                     folder,
                     arguments.rows,
                     cluster.environment | {"RAY_ADDRESS": cluster.address, LARGE: "" if kind == "plain" else "yes"},
                     questions={7: "kill decode"} if kind == "plain" else {},
                     steps=kind == "steps",
                 )
-                one_job(cluster, drill, rng, kills, arguments.kills)
-                drill.check()
+                one_job(cluster, fault_test, rng, kills, arguments.kills)
+                fault_test.check()
             print(
                 f"{kind}: {arguments.rows:,} rows, each once and right. So far {kills.total()}: {dict(kills)}",
                 flush=True,

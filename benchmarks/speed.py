@@ -81,7 +81,7 @@ def best_matrix_rate() -> float:
     """GFLOP/s on the vision tower's largest product, by the faster of torch's two CPU libraries."""
     import torch
 
-    from stages.engines.transformers.model.cpu_kernels import pack
+    from stages.engines.transformers.kernels.cpu_kernels import pack
 
     rows, layers = torch.ones(1024, 768), [torch.nn.Linear(768, 3072) for _ in range(2)]
     times = []

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 import panscan
-from tests.support.chats import PHOTOS
-from tests.support.echo import write_jsonl
-from tests.support.families import SMOLVLM
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models.chats import PHOTOS
+from tests.support.models.families import SMOLVLM
 
 QUESTIONS = ["What is the main subject?", "Is this indoors or outdoors?", "What is the main colour?"]
 MODEL = {"name": SMOLVLM, "processor": {"do_image_splitting": False}}

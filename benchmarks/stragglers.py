@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, picture
-from tests.support.echo import write_jsonl
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models.chats import encoded, picture
 from tests.support.processes import Watched
 from tests.support.servers import Handler, serving
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from benchmarks.workloads import EXAMPLES, SMOLVLM
 from pipeline.config.loading import load_config
-from stages.engines.transformers.batching.constraint import Constraint
-from stages.engines.transformers.batching.next_token import NextToken
-from tests.support.harness import Harness
+from stages.engines.transformers.scheduler.constraint import Constraint
+from stages.engines.transformers.scheduler.next_token import NextToken
+from tests.support.models.harness import Harness
 
 spent = [0.0]
 
@@ -41,8 +41,8 @@ def main() -> None:
             harness.meter.take()
             spent[0] = 0
             harness.answer(records, engine)
-            readings = harness.meter.take()
-            free, steps = readings.seconds["generate.decode"] - spent[0], readings.counts["decode_steps"]
+            metrics = harness.meter.take()
+            free, steps = metrics.seconds["generate.decode"] - spent[0], metrics.counts["decode_steps"]
             print(f"{rows} row(s): {free / steps * 1e3:.1f} ms a step, and the constraint adds {spent[0] / free:.1%}")
 
 

@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 def checkpoint(tmp_path_factory):
     """Gives the small checkpoint of a family or of a model type, built once. A name with a slash is a real model's."""
     from tests.support import architectures
-    from tests.support.families import BUILDERS
+    from tests.support.models.families import BUILDERS
 
     def build(name):
         if "/" in name:

@@ -11,11 +11,11 @@ import yaml
 
 from pipeline.config.loading import load_config
 from pipeline.results.evaluation.score import score
-from tests.support.chats import picture
 from tests.support.command import invoke
-from tests.support.echo import stored
 from tests.support.inputs import records_of
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import stored
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import picture
 from tests.support.paths import ROOT
 
 MMMU = {"image_1": picture(1), "image_2": picture(2), "image_3": None, "subfield": "Art"}

@@ -10,7 +10,7 @@ from pipeline.config.model import Config
 from stages.chat.prompt import PromptOptions
 from stages.core.conversation import Text
 from stages.core.errors import UsageError
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.core.user_code import UserCode
 
 
@@ -73,6 +73,6 @@ def _resolve_examples(prompt: PromptOptions | None, settings: Any) -> None:
     ]
 
 
-def _cell(picture: Picture) -> dict[str, Any]:
+def _cell(picture: Media) -> dict[str, Any]:
     data = f"data:image/*;base64,{base64.b64encode(picture.data or b'').decode()}"
     return {"path": picture.address or data, "page": picture.page}

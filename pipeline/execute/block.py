@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.execute.row import ActiveRow
-from stages.core.meter import Readings
+from stages.core.meter import Metrics
 
 _ALIGNMENT = 64
 
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 @dataclass
 class Block:
     rows: list[ActiveRow] = field(default_factory=list)
-    readings: Readings = field(default_factory=Readings)
+    metrics: Metrics = field(default_factory=Metrics)
 
     def to_arrow(self) -> pa.Table:
         arrays: list[pickle.PickleBuffer] = []

@@ -21,7 +21,7 @@ def execute(execution: Execution) -> None:
     with chatter_to(run.log), execution.progress as progress:
         record.executor, reason = choose_executor(execution)
         progress.say(f"Executor: {record.executor}, since {reason}.")
-        record.end(find_bottleneck(record.tally.readings, _EXECUTORS[record.executor](execution)))
+        record.end(find_bottleneck(record.tally.metrics, _EXECUTORS[record.executor](execution)))
     run.signals.resume()
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pipeline.execute.progress.circuit_breaker import CircuitBreaker
+from pipeline.execute.progress.counts import RowCounts, count_rows
 from pipeline.execute.progress.progress import Progress
-from pipeline.execute.progress.tally import Tally, tally_of
 from pipeline.execute.resources import ResourceOptions, ResourcePlan
 from pipeline.execute.row import ActiveRow
 from pipeline.execute.run_state import RunState
@@ -16,7 +16,7 @@ from pipeline.execute.worker import Worker
 from pipeline.execute.writing import PartBuffer, PartWriter, Written
 from pipeline.plan.work import Work
 from pipeline.store.files import OutputOptions
-from stages.core.meter import Meter, Readings
+from stages.core.meter import Meter, Metrics
 from stages.io.address import redact_address
 
 _FEW_ROWS = 1000
@@ -31,14 +31,14 @@ class ExecutionOptions:
 
 
 # What the driver learns of some finished rows: a tally for each step, and what the stages noted.
-Counted = tuple[dict[str, Tally], Readings]
+Counted = tuple[dict[str, RowCounts], Metrics]
 
 
-def counted(rows: list[ActiveRow], readings: Readings) -> Counted:
+def counted(rows: list[ActiveRow], metrics: Metrics) -> Counted:
     by_step = defaultdict(list)
     for step, record in (item for row in rows for item in row.records.items()):
         by_step[step].append(record)
-    return {step: tally_of(records) for step, records in by_step.items()}, readings
+    return {step: count_rows(records) for step, records in by_step.items()}, metrics
 
 
 class Execution:
@@ -88,13 +88,13 @@ class Execution:
             self.run.bring_back(self.names)
 
     def count(self, finished: Counted) -> None:
-        tallies, readings = finished
-        self.record.add(tallies, readings)
+        tallies, metrics = finished
+        self.record.add(tallies, metrics)
         for tally in tallies.values():
             self._breaker.note(tally.outcomes)
 
     def note_written(self, written: Written) -> None:
-        self.record.add({}, Readings(defaultdict(float, write=written.seconds)))
+        self.record.add({}, Metrics(defaultdict(float, write=written.seconds)))
         self.run.note_written(written)
 
     def tick(self) -> None:

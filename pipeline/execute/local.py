@@ -119,7 +119,7 @@ def run_locally(execution: Execution) -> ResourcePlan:
 
     def read(work: list[Work]) -> Iterator[ActiveRow]:
         for block in (block for one in work for block in steps.read(one, _GROUPED_ROWS)):
-            meter.spend("read", block.readings.seconds["read"])
+            meter.spend("read", block.metrics.seconds["read"])
             yield from block.rows
 
     def take(rows: list[ActiveRow]) -> None:

@@ -12,7 +12,7 @@ from pipeline.plan.plan import Audit
 from pipeline.result import RunResult
 from pipeline.store.manifest import PLAIN, outdated_note, prefix_of
 from pipeline.terminal import say
-from stages.core.meter import Readings
+from stages.core.meter import Metrics
 
 
 def run_pass(
@@ -26,7 +26,7 @@ def run_pass(
     if run.plan.has_open_rows(names):
         execute(execution())
     if len(run.records.passes) == 1:  # of the shards that were scanned meanwhile
-        record.add({}, Readings(notices=run.scan.notices()))
+        record.add({}, Metrics(notices=run.scan.notices()))
     run.end_pass(names, compacts)
     run.records.update(run.plan, "running")
     results = {name: _result(run, name, most_failed) for name in names}

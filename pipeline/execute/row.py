@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pipeline.inputs.row import Row
 from pipeline.plan.records import Outcome, RecordMaker
 from stages.core.errors import RowError
-from stages.core.record import Fingerprint, Picture, Record
+from stages.core.record import Fingerprint, Media, Record
 
 
 @dataclass
@@ -25,7 +25,7 @@ class ActiveRow:
         return not self.source and all(record.failure or record.reply for record in self.records.values())
 
     @property
-    def media(self) -> list[Picture]:
+    def media(self) -> list[Media]:
         return next((record.media for record in self.records.values() if record.media), [])
 
     @property

@@ -75,7 +75,7 @@ class Pass:
         start = time.perf_counter()
         for rows in grouped(self._rows(work), block_rows):
             block = Block(rows)
-            block.readings.seconds["read"] = time.perf_counter() - start
+            block.metrics.seconds["read"] = time.perf_counter() - start
             yield block
             start = time.perf_counter()
 

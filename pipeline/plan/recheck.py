@@ -25,7 +25,7 @@ from stages.chat.render import split_at
 from stages.core.apply import apply, apply_concurrently
 from stages.core.conversation import Message, Text
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.io.address import redact, redact_address, scheme_of, without_query
 from stages.io.event_loop import BackgroundLoop
 from stages.media.decode import Decode, DecodeOptions
@@ -154,7 +154,7 @@ class _Comparison:
             if watched or not (same_columns or (now == before and redact_address(picture.address) == picture.address)):
                 if scheme_of(now) != "file" and _name(without_query(now)) != _name(without_query(before)):
                     return False  # not worth a download
-                whole = Picture(picture.address, confined_to=picture.confined_to)
+                whole = Media(picture.address, confined_to=picture.confined_to)
                 to_read.append(
                     (picture, same_columns or _name(now) == _name(before), Record(record.id, images=[whole]))
                 )

@@ -15,7 +15,7 @@ from pipeline.inputs.row import Row
 from stages.chat.image_references import pictures_in
 from stages.chat.layouts import parse_chat
 from stages.core.errors import RowError
-from stages.core.record import Fingerprint, Picture, Record
+from stages.core.record import Fingerprint, Media, Record
 from stages.io.address import locate, redact_address, resolve, scheme_of
 from stages.media.pages import with_page
 
@@ -44,11 +44,11 @@ def salted_sql(digest: str, salts: list[str]) -> str:
     return f"md5({' || '.join([digest, *salts])})[:16]" if salts else digest
 
 
-def fingerprint_of(row: Row, options: InputOptions) -> tuple[Fingerprint, list[Picture]]:
+def fingerprint_of(row: Row, options: InputOptions) -> tuple[Fingerprint, list[Media]]:
     """Of the input's row, before any step. Also gives the media that it names."""
     if row.is_file:
         files = [row.file.address]
-        media = [Picture(row.file.address, page=row.columns.get("page"), is_video="video" in row.columns)]
+        media = [Media(row.file.address, page=row.columns.get("page"), is_video="video" in row.columns)]
         columns = hash_of_columns(row, options)
     else:
         columns = hash_of_columns(row, options, layout=(layout := _layout(row, options)))
@@ -89,7 +89,7 @@ def hash_of(values: Any) -> str:
     return _hash(_ENCODER.encode(values).encode())
 
 
-def address_of(picture: Picture) -> str | None:
+def address_of(picture: Media) -> str | None:
     """As it is stored."""
     return with_page(storable(redact_address(picture.address)), picture.page) if picture.address else None
 
@@ -104,7 +104,7 @@ def _layout(row: Row, options: InputOptions) -> _Layout:
     return options.chat_column(row.columns), options.media_columns(row.columns), root
 
 
-def _media(row: Row, chat: str | None, names: list[str], root: str) -> list[Picture]:
+def _media(row: Row, chat: str | None, names: list[str], root: str) -> list[Media]:
     items: list[Any] = []
     try:
         for name in names:
@@ -113,7 +113,7 @@ def _media(row: Row, chat: str | None, names: list[str], root: str) -> list[Pict
             items += [item for turn in parse_chat(row.columns[chat], root).turns for item in turn.items]
     except RowError:
         pass  # the row will fail when it is read
-    return [item for item in items if isinstance(item, Picture)]
+    return [item for item in items if isinstance(item, Media)]
 
 
 def stamp_of_file(path: str) -> str:

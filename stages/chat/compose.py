@@ -18,7 +18,7 @@ from stages.chat.prompt import Prompt, PromptOptions
 from stages.core.conversation import Span, Text, count_images
 from stages.core.errors import RowError
 from stages.core.options import Options
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.io.address import redact
 
 _NUMBERED_COLUMN = re.compile(r"image[ _]?(\d{1,4})")
@@ -133,7 +133,7 @@ class Compose:
         return {name: value for name, value in columns.items() if name not in used}
 
     def _from_chat(
-        self, record: Record, chat: Any, others: dict[str, Any], images: dict[str, list[Picture]], root: str
+        self, record: Record, chat: Any, others: dict[str, Any], images: dict[str, list[Media]], root: str
     ) -> dict[str, str]:
         """Returns the column that `input.reference_turn` makes."""
         draft, reference = parse_chat(chat, root, parts_alone=self._columns.images == []), {}
@@ -150,14 +150,14 @@ class Compose:
         _fill(record, draft, unplaced)
         return reference
 
-    def _from_prompt(self, record: Record, columns: dict[str, Any], images: dict[str, list[Picture]]) -> None:
+    def _from_prompt(self, record: Record, columns: dict[str, Any], images: dict[str, list[Media]]) -> None:
         if self._mode.whole_row:
             media: list[Item] = [picture for cell in images.values() for picture in cell]
             record.columns = columns
             return _fill(record, UnplacedChat([Turn("user", media)] if media else []), [])
         if self._needs_image and not any(images.values()):
             raise RowError("no_image", "the row has no image, and the prompt takes nothing else from it")
-        record.raw, for_marker = self._raw, list[Picture]()
+        record.raw, for_marker = self._raw, list[Media]()
         draft = self._prompt.draft(columns, images)
         unplaced = _unplaced(draft, images, from_config=True)
         draft.open_markers(len(unplaced), trusted_only=True)
@@ -185,14 +185,14 @@ class Compose:
             raise RowError("too_many_images", f"the row has {images:,} images, over {limit:,} (input.max_images)")
 
 
-def _fill(record: Record, draft: UnplacedChat, unplaced: list[Picture]) -> None:
+def _fill(record: Record, draft: UnplacedChat, unplaced: list[Media]) -> None:
     record.messages, media = draft.fill(unplaced)
     record.images, record.videos = ([one for one in media if one.is_video == kind] for kind in (False, True))
 
 
-def _not_yet_in(draft: UnplacedChat, images: dict[str, list[Picture]]) -> dict[str, list[Picture]]:
+def _not_yet_in(draft: UnplacedChat, images: dict[str, list[Media]]) -> dict[str, list[Media]]:
     """Without a column that only lists the chat's own images or clips again, as our export's do."""
-    own = [item for turn in draft.turns for item in turn.items if isinstance(item, Picture)]
+    own = [item for turn in draft.turns for item in turn.items if isinstance(item, Media)]
     kinds = [[one for one in own if one.is_video == kind] for kind in (False, True)]
     return {name: cell for name, cell in images.items() if draft.gaps or cell not in kinds}
 
@@ -213,7 +213,7 @@ def _take_reference(draft: UnplacedChat, name: str, others: dict[str, Any]) -> d
     return {name: "".join(texts)}
 
 
-def _unplaced(draft: UnplacedChat, images: dict[str, list[Picture]], from_config: bool) -> list[Picture]:
+def _unplaced(draft: UnplacedChat, images: dict[str, list[Media]], from_config: bool) -> list[Media]:
     """Places the clips, and the images of numbered columns. Returns the images that still have no place."""
     numbered = {
         int(match[1]): cell[0]

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from stages.core.conversation import ImagePart, Message, Part, Span, Text, VideoPart
 from stages.core.errors import RowError
-from stages.core.record import Picture
+from stages.core.record import Media
 
 # LLaVA's data joins a marker to its text with a line break. That belongs to the marker: each template adds its own.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
@@ -32,7 +32,7 @@ class Break:
     """Keeps two text parts apart."""
 
 
-Item = Span | Picture | ImageSlot | VideoSlot | Break
+Item = Span | Media | ImageSlot | VideoSlot | Break
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Turn:
     may_hold_markers: bool = True
     reasoning: str = ""
 
-    def place_own(self, media: list[Picture], is_video: bool) -> None:
+    def place_own(self, media: list[Media], is_video: bool) -> None:
         """At the turn's bare parts or markers, if it has one for each, and else before its text."""
         if not media:
             return
@@ -59,12 +59,12 @@ class Turn:
 class UnplacedChat:
     turns: list[Turn]
 
-    def place_numbered(self, pictures: dict[int, Picture]) -> None:
+    def place_numbered(self, pictures: dict[int, Media]) -> None:
         """Puts images where `<image 1>` and its like stand."""
         for turn in self.turns if pictures else []:
             turn.items = list(_cut(turn.items, _NUMBERED_MARKER, lambda marker: pictures.get(int(marker[1])), False))
 
-    def place_clips(self, clips: list[Picture], *, from_config: bool, has_images: bool) -> None:
+    def place_clips(self, clips: list[Media], *, from_config: bool, has_images: bool) -> None:
         """At bare video parts, or `<video>` markers. With no images, `<image>` marks a clip too, as in LLaVA's data."""
         markers = [_BARE_VIDEO_MARKER, _BARE_MARKER] if from_config else [_VIDEO_MARKER, _MARKER]
         for marker in markers[: 1 if has_images else 2] if clips else []:
@@ -103,7 +103,7 @@ class UnplacedChat:
     def _count(self, kind: type) -> int:
         return sum(isinstance(item, kind) for turn in self.turns for item in turn.items)
 
-    def fill(self, pictures: list[Picture]) -> tuple[list[Message], list[Picture]]:
+    def fill(self, pictures: list[Media]) -> tuple[list[Message], list[Media]]:
         """The finished chat, and its images and clips in order."""
         if self.gaps != len(pictures):
             markers = self.markers(trusted_only=False)
@@ -119,7 +119,7 @@ class UnplacedChat:
                     continue
                 for item in items:
                     if not isinstance(item, Break):
-                        placed.append(replace(item if isinstance(item, Picture) else next(waiting)))
+                        placed.append(replace(item if isinstance(item, Media) else next(waiting)))
                         parts.append(VideoPart() if placed[-1].is_video else ImagePart())
             messages.append(Message(turn.role, tuple(parts), turn.reasoning))
         return messages, placed

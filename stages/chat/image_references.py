@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from stages.chat.cells import structured
 from stages.core.errors import RowError
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.io.address import is_web, resolve, scheme_of, without_query
 from stages.media.pages import split_page
 
@@ -25,7 +25,7 @@ IMAGE_ENDINGS = (
 VIDEO_ENDINGS = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "mts", "flv", "ogv", "wmv", "3gp")
 
 
-def pictures_in(cell: Any, root: str) -> list[Picture]:
+def pictures_in(cell: Any, root: str) -> list[Media]:
     """The images in a cell that holds none, one, or a list."""
     try:
         cell = structured(cell)
@@ -35,7 +35,7 @@ def pictures_in(cell: Any, root: str) -> list[Picture]:
     return [picture for item in items if (picture := picture_in(item, root))]
 
 
-def picture_in(value: Any, root: str) -> Picture | None:
+def picture_in(value: Any, root: str) -> Media | None:
     if isinstance(value, dict):
         # Beside bytes, `datasets` keeps the file's former name as `path`, which is not an address.
         for key in ("bytes", "path", "url"):
@@ -51,7 +51,7 @@ def picture_in(value: Any, root: str) -> Picture | None:
     if isinstance(value, RowError):  # an image from Python that could not be encoded
         raise value
     if isinstance(value, bytes):
-        return Picture(data=value)
+        return Media(data=value)
     if value is None or value != value:  # pandas writes NaN for an empty cell
         return None
     if not isinstance(value, str):
@@ -61,7 +61,7 @@ def picture_in(value: Any, root: str) -> Picture | None:
     value = value.strip()
     if value[:5].lower() == "data:":
         header, _, body = value.partition(",")
-        return from_base64(body) if header.lower().endswith(";base64") else Picture(data=_unescaped(body))
+        return from_base64(body) if header.lower().endswith(";base64") else Media(data=_unescaped(body))
     if BARE_BASE64.fullmatch(value):
         return from_base64(value)
     if len(value) > _LONGEST_ADDRESS or "\0" in value:
@@ -69,8 +69,8 @@ def picture_in(value: Any, root: str) -> Picture | None:
     try:
         if "#page=" in value and not os.path.exists(resolve(value, root)):  # as our own output writes it
             document, page = split_page(value)
-            return Picture(_address(document, root), page=page)
-        return Picture(_address(value, root), is_video=_names_a_clip(value)) if value else None
+            return Media(_address(document, root), page=page)
+        return Media(_address(value, root), is_video=_names_a_clip(value)) if value else None
     except ValueError:
         raise RowError("bad_url", "the image's address is not valid") from None
 
@@ -85,7 +85,7 @@ def _address(reference: str, root: str) -> str:
     return address
 
 
-def as_clip(picture: Picture) -> Picture:
+def as_clip(picture: Media) -> Media:
     return replace(picture, is_video=True)
 
 
@@ -93,10 +93,10 @@ def _names_a_clip(address: str) -> bool:
     return without_query(address).rpartition(".")[2].lower() in VIDEO_ENDINGS
 
 
-def from_base64(text: str) -> Picture:
+def from_base64(text: str) -> Media:
     packed = b"".join(_unescaped(text).split()).rstrip(b"=")
     try:
-        return Picture(data=base64.b64decode(packed + b"=" * (-len(packed) % 4), altchars=b"-_", validate=True))
+        return Media(data=base64.b64decode(packed + b"=" * (-len(packed) % 4), altchars=b"-_", validate=True))
     except binascii.Error as error:
         raise RowError("bad_base64", f"the image's base64 cannot be decoded: {error}") from None
 

@@ -10,7 +10,7 @@ from stages.chat.image_placement import Break, ImageSlot, Item, Turn, UnplacedCh
 from stages.chat.image_references import as_clip, from_base64, picture_in, pictures_in
 from stages.core.conversation import Span
 from stages.core.errors import RowError
-from stages.core.record import Picture
+from stages.core.record import Media
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -147,7 +147,7 @@ def _medium(part: dict[str, Any], kind: Any, number: int, root: str) -> Item:
     return picture_in(encoded or image, root) or ImageSlot()
 
 
-def _blob(blob: dict[str, Any], number: int, root: str) -> Picture:
+def _blob(blob: dict[str, Any], number: int, root: str) -> Media:
     kind, data = str(_first(blob, "mime_type", "mimeType") or "image/"), blob.get("data")
     if not kind.startswith(("image/", "video/", "application/pdf")):
         raise RowError("unsupported_part", f"turn {number} has a part of type {kind!r:.40}: not text, image or video")

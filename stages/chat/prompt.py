@@ -15,7 +15,7 @@ from stages.chat.layouts import parse_chat
 from stages.core.conversation import Message, Span
 from stages.core.errors import RowError, first_line
 from stages.core.options import Options
-from stages.core.record import Picture
+from stages.core.record import Media
 
 # Sentinels that the template prints around a row's text and in place of its images. No row can guess them.
 _SIGN = f"\ufdd0{secrets.randbits(64)}"
@@ -51,7 +51,7 @@ class PromptOptions(Options):
             raise ValueError(f"examples: {error}") from None
         return self
 
-    def example_turns(self, folder: str) -> tuple[list[Message], list[Picture]]:
+    def example_turns(self, folder: str) -> tuple[list[Message], list[Media]]:
         """With their images, whose relative paths start from the folder."""
         messages, pictures = parse_chat(list(self.examples), folder).fill([]) if self.examples else ([], [])
         if any(message.role == "system" for message in messages):
@@ -76,9 +76,9 @@ class Prompt:
     def __init__(self, options: PromptOptions) -> None:
         self._templates = [(role, _JINJA.from_string(source)) for role, source in options.sources()]
 
-    def draft(self, columns: dict[str, Any], images: dict[str, list[Picture]], only: str = "") -> UnplacedChat:
+    def draft(self, columns: dict[str, Any], images: dict[str, list[Media]], only: str = "") -> UnplacedChat:
         """The turns, holding those images that the templates place by their column. `only` picks a role."""
-        pictures: list[Picture] = []
+        pictures: list[Media] = []
         values = {name: value for name, value in columns.items() if value is not None}
         for name, cell in images.items():
             values[name] = _Images(_Image(len(pictures) + offset) for offset in range(len(cell)))
@@ -96,7 +96,7 @@ class Prompt:
         return UnplacedChat(turns)
 
 
-def _items(rendered: str, pictures: list[Picture]) -> list[Item]:
+def _items(rendered: str, pictures: list[Media]) -> list[Item]:
     items: list[Item] = []
     depth = 0
     for index, piece in enumerate(_SIGNS.split(rendered)):

@@ -41,7 +41,7 @@ def media_by_column(columns: dict[str, Any]) -> dict[str, str]:
 
 
 def check_columns(record: Record, others: dict[str, Any]) -> None:
-    """Beside a row's own media, another such column is usually its source or a copy, which the survey only notes."""
+    """Beside a row's own media, another such column is usually its source or a copy, which the scan only notes."""
     spoken: dict[str, Any] = {name: others[name] for name in ("audio", "audios") if record.is_chat and name in others}
     for name, kind in media_by_column(spoken if record.media else others).items():
         if kind == "audio":

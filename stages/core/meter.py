@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Readings:
+class Metrics:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     notices: list[str] = field(default_factory=list)
 
-    def add(self, other: "Readings") -> None:
+    def add(self, other: "Metrics") -> None:
         for name, seconds in other.seconds.items():
             self.seconds[name] += seconds
         for name, count in other.counts.items():
@@ -24,7 +24,7 @@ class Readings:
 
 @dataclass
 class Status:
-    """What a process is doing now, for the progress line. Unlike readings, it does not wait for a row to finish."""
+    """What a process is doing now, for the progress line. Unlike metrics, it does not wait for a row to finish."""
 
     phase: str = ""  # of start-up, or a pause
     prompt_tokens: int = 0  # so far
@@ -39,17 +39,17 @@ class Meter:
     def __init__(self) -> None:
         self.status = Status()
         self._lock = threading.Lock()
-        self._readings = Readings()
+        self._metrics = Metrics()
         self._open: defaultdict[str, int] = defaultdict(int)
         self._settled = time.perf_counter()
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
-            self._readings.counts[name] += amount
+            self._metrics.counts[name] += amount
 
     def spend(self, name: str, seconds: float) -> None:
         with self._lock:
-            self._readings.seconds[name] += seconds
+            self._metrics.seconds[name] += seconds
 
     @contextmanager
     def time(self, name: str) -> Iterator[None]:
@@ -78,17 +78,17 @@ class Meter:
         now = time.perf_counter()
         for name, count in self._open.items():
             if count:
-                self._readings.seconds[name] += now - self._settled
+                self._metrics.seconds[name] += now - self._settled
         self._settled = now
 
     def notice(self, text: str) -> None:
         with self._lock:
-            if text not in self._readings.notices:
-                self._readings.notices.append(text)
+            if text not in self._metrics.notices:
+                self._metrics.notices.append(text)
 
-    def take(self) -> Readings:
+    def take(self) -> Metrics:
         """All that was noted since the last call."""
         with self._lock:
             self._settle()
-            readings, self._readings = self._readings, Readings()
-        return readings
+            metrics, self._metrics = self._metrics, Metrics()
+        return metrics

@@ -22,7 +22,7 @@ FinishReason = Literal["stop", "length", "repetition"]
 
 
 @dataclass
-class Picture:
+class Media:
     """An image, or a clip."""
 
     address: str | None = None  # an absolute path or a URL; None for an image that came as bytes
@@ -108,12 +108,12 @@ class Record:
     tools: list[dict[str, Any]] = field(default_factory=list)  # function schemas, for the template
     is_chat: bool = False  # the row brought its own
     raw: bool = False  # the one message is a whole prompt, for no chat template
-    images: list[Picture] = field(default_factory=list)
-    videos: list[Picture] = field(default_factory=list)
+    images: list[Media] = field(default_factory=list)
+    videos: list[Media] = field(default_factory=list)
     example_images: int = 0  # the first of `images`, which are those of `prompt.examples`
     filter: ImageFilter | None = None
     columns: dict[str, Any] | None = None  # for a step that is a function
-    as_given: tuple[list[Message], list[Picture]] | None = None  # while frames stand in for its clips
+    as_given: tuple[list[Message], list[Media]] | None = None  # while frames stand in for its clips
     generation: GenerationOptions | None = None  # in place of the config's
     prompt: str = ""
     reply_start: str = ""  # the end of the prompt, where that is the start of the assistant's turn
@@ -123,7 +123,7 @@ class Record:
     failure: Failure | None = None
 
     @property
-    def media(self) -> list[Picture]:
+    def media(self) -> list[Media]:
         return self.images + self.videos
 
     @property

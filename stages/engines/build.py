@@ -41,7 +41,7 @@ class Placement(NamedTuple):
 class CpuHalf(NamedTuple):
     render: list[Stage]  # run before pan and scan
     preprocess: list[Stage]  # run after it, and leave `record.request`
-    spell: Callable[[list[int]], str] | None = None  # token ids as text, if the engine makes any
+    decode: Callable[[list[int]], str] | None = None  # token ids as text, if the engine makes any
     takes_video: bool = False  # or it is given a clip's frames as images
 
 

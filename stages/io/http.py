@@ -40,7 +40,7 @@ class WebOptions(Options):
     allow_private: bool = False
 
     def route(self, confined_to: tuple[str, ...] | None) -> Route:
-        """For an image's download. See `Picture.confined_to`."""
+        """For an image's download. See `Media.confined_to`."""
         if self.public_only:
             return Route("fetch.public_only is set")
         if self.allow_private:

@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import IO
 
 from stages.core.errors import RowError, first_line
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.io.address import scheme_of
 from stages.media.fetch import read_file
 
 
-def content_of(picture: Picture) -> IO[bytes]:
+def content_of(picture: Media) -> IO[bytes]:
     if picture.data is not None or not picture.address:
         return io.BytesIO(picture.data or b"")
     if scheme_of(picture.address) != "file" or ".zip/" in picture.address.lower():

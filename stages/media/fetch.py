@@ -17,7 +17,7 @@ from pydantic import Field
 from stages.core.cache import SizedCache
 from stages.core.errors import RowError, first_line
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.core.units import MIB
 from stages.io.address import is_web, locate, redact, redact_address, scheme_of
 from stages.io.http import LIFTED_BY, WebClient, WebOptions, too_many_bytes
@@ -78,7 +78,7 @@ class Fetch:
     async def close(self) -> None:
         await self._web.close()
 
-    async def _fill(self, picture: Picture) -> None:
+    async def _fill(self, picture: Media) -> None:
         if picture.data is not None:
             if len(picture.data) > self._options.max_bytes:
                 raise too_many_bytes(self._options.max_bytes)

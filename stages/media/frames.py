@@ -8,7 +8,7 @@ from PIL import Image
 
 from stages.core.conversation import ImagePart, Part, VideoPart
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.media.video import ClipFacts, VideoOptions, read_frames
 
 _FRAMES = 8
@@ -39,11 +39,11 @@ class FramesAsImages:
             messages.append(replace(message, parts=tuple(parts)))
         record.as_given, record.messages, record.images = (record.messages, record.images), messages, shown
 
-    def _frames(self, clip: Picture) -> list[Picture]:
+    def _frames(self, clip: Media) -> list[Media]:
         frames = read_frames(clip, self._evenly, self._max_pixels)
         made_with = repr((self._options, self._max_pixels))
         return [
-            Picture(sha256=f"{clip.sha256}@{time}", pixels=Image.fromarray(frame), made_with=made_with, times=[time])
+            Media(sha256=f"{clip.sha256}@{time}", pixels=Image.fromarray(frame), made_with=made_with, times=[time])
             for frame, time in zip(frames, clip.times, strict=True)
         ]
 

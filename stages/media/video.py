@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from stages.core.errors import RowError, first_line
 from stages.core.options import Options
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.core.request import Array
 from stages.io.address import locate, redact, redact_address
 from stages.media.clips.display import Decoded, Display, with_neighbours
@@ -55,7 +55,7 @@ class ClipFacts(NamedTuple):
         return self.frames / self.fps
 
 
-def read_frames(clip: Picture, choose: Callable[[ClipFacts], Sequence[int]], max_pixels: int) -> Array:
+def read_frames(clip: Media, choose: Callable[[ClipFacts], Sequence[int]], max_pixels: int) -> Array:
     """[frames, height, width, 3]. Also notes the clip's size, its duration and the frames' times in `clip`."""
     with _opened(clip) as container:
         timeline = read_timeline(container, stream := _main_stream(container))
@@ -116,7 +116,7 @@ def _decoded(container: Any, stream: Any, timeline: Timeline, wanted: list[int])
 
 
 @contextmanager
-def _opened(clip: Picture) -> Iterator[Any]:
+def _opened(clip: Media) -> Iterator[Any]:
     import av
 
     name = redact_address(clip.address) if clip.address else "a clip"

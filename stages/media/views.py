@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from stages.core.record import Box, Picture
+from stages.core.record import Box, Media
 
 
 @dataclass(frozen=True)
 class View:
-    picture: Picture
+    picture: Media
     box: Box | None = None
 
     @property
@@ -22,5 +22,5 @@ class View:
         return self.picture.pixels.crop(self.box) if self.box else self.picture.pixels
 
 
-def views_of(pictures: list[Picture]) -> list[View]:
+def views_of(pictures: list[Media]) -> list[View]:
     return [View(picture, box) for picture in pictures for box in (None, *picture.crops)]

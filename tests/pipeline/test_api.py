@@ -21,11 +21,11 @@ import pipeline
 from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.engines.transformers import start
-from tests.support import oracle
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, image, picture, turn
 from tests.support.clips import write_clip
-from tests.support.scripted import step
+from tests.support.jobs.scripted import step
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, image, picture, turn
 
 QUESTIONS = ["what is this", "count", "describe the first page"]
 SHORT = {"generation": {"max_new_tokens": 4}}

@@ -10,11 +10,11 @@ import panscan
 from pipeline.errors import RunFailedError
 from pipeline.execute import writing
 from pipeline.inputs import splitting
-from tests.support.chats import picture
 from tests.support.command import invoke
-from tests.support.echo import manifest, questions, run_echo, stored, write_jsonl
-from tests.support.interruptions import run_local
-from tests.support.scripted import replies, run_scripted, step
+from tests.support.jobs.echo import manifest, questions, run_echo, stored, write_jsonl
+from tests.support.jobs.interruptions import run_local
+from tests.support.jobs.scripted import replies, run_scripted, step
+from tests.support.models.chats import picture
 
 OWN_PASS = {"resources": {"max_batch": 3}}
 

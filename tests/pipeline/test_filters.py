@@ -6,13 +6,13 @@ import pytest
 from pydantic import ValidationError
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.harness import composed, make_config
 from tests.support.inputs import gist, read
-from tests.support.interruptions import as_read, killed_at, run_local, starting_from
-from tests.support.scripted import replies, run_scripted
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.interruptions import as_read, killed_at, run_local, starting_from
+from tests.support.jobs.scripted import replies, run_scripted
+from tests.support.models.chats import encoded, picture
+from tests.support.models.harness import composed, make_config
 
 
 def test_a_filter_accounts_for_each_row_and_fetches_only_what_it_must(tmp_path, server, executor):

@@ -5,8 +5,8 @@ import json
 import pytest
 import webdataset
 
-from tests.support.chats import encoded, picture
-from tests.support.scripted import replies, run_scripted
+from tests.support.jobs.scripted import replies, run_scripted
+from tests.support.models.chats import encoded, picture
 
 CODE = """
 def look(row):

@@ -15,8 +15,8 @@ from pipeline.errors import RunFailedError
 from pipeline.execute import choosing
 from pipeline.execute.writing import PartWriter
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture, turn
-from tests.support.echo import manifest, questions, run_echo, stored, write_jsonl
+from tests.support.jobs.echo import manifest, questions, run_echo, stored, write_jsonl
+from tests.support.models.chats import encoded, picture, turn
 
 PNG = encoded(picture(0, (30, 20)))
 BARE = {"type": "image"}

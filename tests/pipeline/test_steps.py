@@ -9,14 +9,14 @@ import panscan
 from pipeline.config.loading import load_config
 from pipeline.config.recipe import passes_of, steps_of
 from stages.core.errors import UsageError
-from tests.support import oracle
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, image, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.harness import make_config
-from tests.support.interruptions import killed_at, run_local, starting_from
-from tests.support.scripted import replies, run_scripted, step
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.interruptions import killed_at, run_local, starting_from
+from tests.support.jobs.scripted import replies, run_scripted, step
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, image, picture, turn
+from tests.support.models.harness import make_config
 
 CODE = """
 built = []

@@ -8,13 +8,13 @@ import numpy as np
 
 from stages.core.apply import apply
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.media.decode import Decode, DecodeOptions
 
 
 def decode(data, meter=None, **options):
     """The pixels as an array, or the failure."""
-    record = Record("row", images=[Picture(data=data, sha256=hashlib.sha256(data).hexdigest())])
+    record = Record("row", images=[Media(data=data, sha256=hashlib.sha256(data).hexdigest())])
     apply([Decode(DecodeOptions(**options), meter)], record, Meter())
     if record.failure:
         return record.failure

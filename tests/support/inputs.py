@@ -3,7 +3,7 @@
 from pipeline.cli.check.sample import sample_of_input
 from pipeline.config.recipe import steps_of
 from pipeline.store.files import Output
-from tests.support.harness import make_config
+from tests.support.models.harness import make_config
 
 
 def records_and_notices(config):

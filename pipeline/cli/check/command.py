@@ -138,7 +138,7 @@ class _Checker:
                 )
                 if show and len(sizes) <= self._prompts:
                     put(f"The prompt of {record.id}, as the model gets it:")
-                    prompt = half.spell(request.token_ids) if half.spell else record.prompt
+                    prompt = half.decode(request.token_ids) if half.decode else record.prompt
                     put(textwrap.indent(visible(prompt), "  ") + "\n")
             record.images, record.request = [], record.request if self._timed else None
         return sizes, warned
@@ -156,7 +156,7 @@ def _advice(step: StepConfig, half: CpuHalf, timed: bool) -> list[str]:
     called, generation = "" if timed else " It was not called.", step.config.generation
     if step.is_function:
         return [f"The function can be imported.{called}"]
-    advice = [] if half.spell else [f"The server makes the tiles and tokens, so they are not counted here.{called}"]
+    advice = [] if half.decode else [f"The server makes the tiles and tokens, so they are not counted here.{called}"]
     alike = generation.n > 1 and not generation.temperature
     return advice + ["At temperature 0, the samples of generation.n are all the same."] * alike
 

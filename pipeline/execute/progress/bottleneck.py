@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.execute.resources import ResourcePlan
-from stages.core.meter import Readings
+from stages.core.meter import Metrics
 
 _CPU_STAGES = ("decode", "render", "pan_and_scan", "preprocess")
 _BUSY = 0.85
@@ -17,8 +17,8 @@ class Bottleneck:
     advice: str
 
 
-def find_bottleneck(readings: Readings, plan: ResourcePlan) -> Bottleneck | None:
-    seconds, counts = readings.seconds.copy(), readings.counts.copy()
+def find_bottleneck(metrics: Metrics, plan: ResourcePlan) -> Bottleneck | None:
+    seconds, counts = metrics.seconds.copy(), metrics.counts.copy()
     if not seconds["generate"]:
         return None
     span = seconds["generate"] + seconds["engine_idle"]

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from pipeline.execute.progress.tally import Tally
+from pipeline.execute.progress.counts import RowCounts
 from pipeline.terminal import printable, progress_stream, say
 from stages.core.meter import Status
 
@@ -17,7 +17,7 @@ _UPDATE_SECONDS = 0.25
 
 
 class Progress:
-    def __init__(self, todo: int, tally: Tally) -> None:
+    def __init__(self, todo: int, tally: RowCounts) -> None:
         self.statuses: list[Status] = []  # one for each process that runs stages; the executor keeps them fresh
         self.waiting_for = ""  # as in "waiting for GPUs"
         self.todo = todo
@@ -76,13 +76,13 @@ class Progress:
                 say(line)
 
     def _show_notices(self) -> None:
-        for notice in self._tally.readings.notices[self._notices_shown :]:
+        for notice in self._tally.metrics.notices[self._notices_shown :]:
             self.say(f"Note: {notice}")
             self._notices_shown += 1
 
     def _line(self, phase: str) -> str:
         tally, elapsed = self._tally, time.monotonic() - self._start
-        ended, counts = tally.ended, tally.readings.counts
+        ended, counts = tally.ended, tally.metrics.counts
         # An engine counts tokens as it makes them. A server's are known only from finished rows.
         prompt = max(counts.get("prompt_tokens", 0), sum(status.prompt_tokens for status in self.statuses))
         new = max(counts.get("completion_tokens", 0), sum(status.new_tokens for status in self.statuses))

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pipeline.execute.progress.bottleneck import Bottleneck
-from pipeline.execute.progress.tally import Tally
+from pipeline.execute.progress.counts import RowCounts
 from pipeline.plan.diff import Diff, StepOptions
 from pipeline.plan.plan import Plan
 from pipeline.store.manifest import PLAIN, Manifest, RunStatus, prefix_of
-from stages.core.meter import Readings
+from stages.core.meter import Metrics
 from stages.engines.checkpoint import Checkpoint
 
 _WINDOW_SECONDS = 300  # over which the rate is taken
@@ -20,16 +20,16 @@ _CAUSES = 5
 
 @dataclass
 class PassRecord:
-    steps: dict[str, Tally]
-    tally: Tally = field(default_factory=Tally)  # of them all, with what their stages noted
-    shared: Readings = field(default_factory=Readings)  # that alone
+    steps: dict[str, RowCounts]
+    tally: RowCounts = field(default_factory=RowCounts)  # of them all, with what their stages noted
+    shared: Metrics = field(default_factory=Metrics)  # that alone
     executor: str | None = None
     bottleneck: Bottleneck | None = None
     last_commit: str | None = None
 
-    def add(self, tallies: dict[str, Tally], readings: Readings) -> None:
-        self.shared.add(readings)
-        self.tally.readings.add(readings)
+    def add(self, tallies: dict[str, RowCounts], metrics: Metrics) -> None:
+        self.shared.add(metrics)
+        self.tally.metrics.add(metrics)
         for name, tally in tallies.items():
             self.steps[name].add(tally)
             self.tally.add(tally)
@@ -38,7 +38,7 @@ class PassRecord:
         self.bottleneck, self.last_commit = bottleneck, datetime.now(UTC).isoformat(timespec="milliseconds")
 
     def describe_in(self, manifest: Manifest) -> None:
-        manifest.executor, manifest.notices = self.executor or manifest.executor, list(self.tally.readings.notices)
+        manifest.executor, manifest.notices = self.executor or manifest.executor, list(self.tally.metrics.notices)
         manifest.bottleneck = asdict(self.bottleneck) if self.bottleneck else manifest.bottleneck
         manifest.timings |= {"last_commit": self.last_commit} if self.last_commit else {}
 
@@ -61,8 +61,8 @@ class Records:
         return {"": self.top} | {prefix_of(name): one for name, one in self.steps.items() if one.status != "finished"}
 
     def start_pass(self, names: list[str], notices: list[str]) -> PassRecord:
-        self.passes.append(record := PassRecord({name: Tally() for name in names}))
-        record.add({}, Readings(notices=notices))
+        self.passes.append(record := PassRecord({name: RowCounts() for name in names}))
+        record.add({}, Metrics(notices=notices))
         self._recent.clear()
         return record
 
@@ -94,9 +94,9 @@ class Records:
     def _describe_step(self, manifest: Manifest, plan: Plan) -> None:
         """The work that a pass's steps share is counted under the first, so that the counts add up."""
         name = manifest.step or PLAIN
-        record = next((one for one in self.passes if name in one.steps), PassRecord({name: Tally()}))
+        record = next((one for one in self.passes if name in one.steps), PassRecord({name: RowCounts()}))
         diff, tally, is_first = plan.steps[name], record.steps[name], name == next(iter(record.steps))
-        own = Counter(tally.readings.counts) + Counter(record.shared.counts if is_first else {})
+        own = Counter(tally.metrics.counts) + Counter(record.shared.counts if is_first else {})
         manifest.counts = _totals(plan, diff, tally) | {"skipped": diff.counts["result"]}
         manifest.counts |= {
             key: diff.counts[key] for key in ("changed", "replaced", "restored", "refreshed", "unchecked")
@@ -107,7 +107,7 @@ class Records:
         record.describe_in(manifest)
 
     def _describe_whole(self, plan: Plan) -> None:
-        top, shared = self.top, Readings()
+        top, shared = self.top, Metrics()
         for record in self.passes:
             shared.add(record.shared)
             record.describe_in(top)
@@ -123,7 +123,7 @@ def _manifest_of(run_id: str, step: StepOptions) -> Manifest:
     return manifest
 
 
-def _totals(plan: Plan, diff: Diff, tally: Tally) -> dict[str, Any]:
+def _totals(plan: Plan, diff: Diff, tally: RowCounts) -> dict[str, Any]:
     kept = diff.counts
     ended = {"done": kept["result"] + tally.done, "failed": kept["error"] + tally.failed}
     return {"rows": plan.source.rows} | ended | {"filtered": kept["skip"] + tally.filtered}

@@ -1,7 +1,7 @@
 """What a person reads at the end of a run."""
 
+from pipeline.execute.progress.counts import RowCounts
 from pipeline.execute.progress.records import PassRecord
-from pipeline.execute.progress.tally import Tally
 from pipeline.result import RunResult
 from pipeline.terminal import say
 
@@ -15,7 +15,7 @@ _SAVINGS = {
 }
 
 
-def print_counts(label: str, result: RunResult, tally: Tally, max_failed_fraction: float, notes: list[str]) -> None:
+def print_counts(label: str, result: RunResult, tally: RowCounts, max_failed_fraction: float, notes: list[str]) -> None:
     """Of one step."""
     if tally.ended:
         _say_counts(label, result, tally)
@@ -41,21 +41,21 @@ def notes_on_results(output: str, counts: dict[str, int], first_unchecked: str) 
     return [f"{counts[name]:,} {text}" for name, text in texts.items() if counts[name]]
 
 
-def _say_counts(label: str, result: RunResult, tally: Tally) -> None:
+def _say_counts(label: str, result: RunResult, tally: RowCounts) -> None:
     earlier = f" ({result.skipped:,} of them before)" if result.skipped else ""
     filtered = f", {result.filtered:,} skipped by the filter" if result.filtered else ""
     say(f"{label}{result.done:,} of {result.rows:,} row(s) done{earlier}, {result.failed:,} failed{filtered}.")
     for cause, count in tally.causes.most_common():
         say(f"  {count:,} {cause}, such as {tally.examples[cause][:300]}")
-    if cut := tally.readings.counts.get("ended_by_length"):
+    if cut := tally.metrics.counts.get("ended_by_length"):
         say(f"The replies of {cut:,} row(s) were cut at generation.max_new_tokens, or the end of the model's context.")
-    if samples := tally.readings.counts.get("samples_cut"):
+    if samples := tally.metrics.counts.get("samples_cut"):
         say(f"{samples:,} sample(s) other than a row's first were cut off.")
-    if thinking := tally.readings.counts.get("cut_while_thinking"):
+    if thinking := tally.metrics.counts.get("cut_while_thinking"):
         say(f"{thinking:,} of them were still thinking, and so have no answer: raise generation.max_new_tokens.")
-    if loops := tally.readings.counts.get("ended_by_repetition"):
+    if loops := tally.metrics.counts.get("ended_by_repetition"):
         say(f"The replies of {loops:,} row(s) fell into a loop, and were ended early.")
-    if again := tally.readings.counts.get("second_tries"):
+    if again := tally.metrics.counts.get("second_tries"):
         say(f"{again:,} row(s) had a second try.")
 
 
@@ -67,7 +67,7 @@ def print_speed(steps: list[str], record: PassRecord, so_far: float) -> None:
     if not (bottleneck := record.bottleneck):
         say(f"Time: {so_far:,.1f} s.")
         return
-    counts, seconds, working = tally.readings.counts, tally.readings.seconds, max(bottleneck.working_seconds, 1e-3)
+    counts, seconds, working = tally.metrics.counts, tally.metrics.seconds, max(bottleneck.working_seconds, 1e-3)
     speed = f"{tally.done / working:,.2f} rows/s and {counts.get('completion_tokens', 0) / working:,.1f} new tokens/s"
     say(f"Time: {so_far:,.1f} s, of which {working:,.1f} s after start-up, at {speed}.")
     say("Stages: " + ", ".join(f"{name} {seconds[name]:,.1f} s" for name in STAGES if name in seconds) + ".")

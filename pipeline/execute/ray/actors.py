@@ -70,7 +70,7 @@ class _Actor:
             else:
                 self._process(block.rows)
             self._hold(-len(block.rows))
-        block.readings.add(self._meter.take())
+        block.metrics.add(self._meter.take())
         return block.to_arrow()
 
     def _hold(self, rows: int) -> None:

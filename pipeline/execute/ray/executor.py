@@ -20,7 +20,7 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
         from pipeline.execute.ray import graph, nodes
         from pipeline.execute.ray.drain import drain
         from pipeline.execute.ray.later_work import work_by_shard
-        from pipeline.execute.ray.metrics import Metrics
+        from pipeline.execute.ray.metrics import Exporter
         from pipeline.execute.ray.sink import STARTING, Sink
 
         if attached:
@@ -34,7 +34,7 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
             resources, nodes.alive(), rows, attached, any(one.has_urls for one in run.scan.statistics)
         )
         execution.start(plan)
-        next_node_check, metrics = 0.0, Metrics(str(run.output)) if attached else None
+        next_node_check, exporter = 0.0, Exporter(str(run.output)) if attached else None
 
         def tick() -> None:
             nonlocal next_node_check
@@ -43,8 +43,8 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
                 next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
             run.planner.check()
             execution.tick()
-            if metrics:
-                metrics.update(execution.record.tally, execution.todo, sink.beats)
+            if exporter:
+                exporter.update(execution.record.tally, execution.todo, sink.beats)
 
         for planned in execution.rounds():
             progress.waiting_for, progress.statuses = "", [STARTING]

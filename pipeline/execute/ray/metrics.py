@@ -5,7 +5,7 @@ from collections import Counter
 
 from ray.util import metrics
 
-from pipeline.execute.progress.tally import Tally
+from pipeline.execute.progress.counts import RowCounts
 from pipeline.execute.ray.heartbeats import Beat, Process
 
 _EVERY_SECONDS = 2
@@ -21,7 +21,7 @@ _GAUGES = {
 }
 
 
-class Metrics:
+class Exporter:
     def __init__(self, output: str) -> None:
         self._output = output
         self._counters = {
@@ -31,10 +31,10 @@ class Metrics:
         self._sent: dict[tuple[str, str], float] = {}
         self._due = 0.0
 
-    def update(self, tally: Tally, todo: int, beats: dict[Process, Beat]) -> None:
+    def update(self, tally: RowCounts, todo: int, beats: dict[Process, Beat]) -> None:
         if time.monotonic() < self._due and tally.ended < todo:
             return
-        self._due, counts, seconds = time.monotonic() + _EVERY_SECONDS, tally.readings.counts, tally.readings.seconds
+        self._due, counts, seconds = time.monotonic() + _EVERY_SECONDS, tally.metrics.counts, tally.metrics.seconds
         totals: dict[str, dict[str, float]] = {
             "rows": {"done": tally.done, "failed": tally.failed, "skipped": tally.filtered},
             "tokens": {kind: counts.get(f"{kind}_tokens", 0) for kind in ("prompt", "completion")},

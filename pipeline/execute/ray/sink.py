@@ -11,7 +11,7 @@ from pipeline.execute.execution import Counted, Execution, counted
 from pipeline.execute.ray.heartbeats import BEAT_SECONDS, Beat, Process, Supervisor
 from pipeline.execute.resources import ResourcePlan
 from pipeline.execute.writing import PartWriter, Written
-from stages.core.meter import Readings, Status
+from stages.core.meter import Metrics, Status
 
 _ACTORS_A_SECOND = 500  # whose reports the driver reads
 STARTING = Status("starting the actors")
@@ -25,10 +25,10 @@ class Writer:
         self._beats: dict[Process, Beat] = {}
 
     def count(self, *tables: pa.Table) -> Counted:
-        blocks, readings = list(map(Block.from_arrow, tables)), Readings()
+        blocks, metrics = list(map(Block.from_arrow, tables)), Metrics()
         for block in blocks:
-            readings.add(block.readings)
-        return counted([row for block in blocks for row in block.rows], readings)
+            metrics.add(block.metrics)
+        return counted([row for block in blocks for row in block.rows], metrics)
 
     def write(self, name: str, aside: bool, *tables: pa.Table) -> Written:
         return self._parts.write(name, [row for table in tables for row in Block.from_arrow(table).rows], aside)
@@ -68,7 +68,7 @@ class Sink:
             self._commit()
         self._collect(timeout=0)
         if time.monotonic() >= self._ask_again and ray.wait([self._asked], timeout=0)[0]:
-            self._execution.count(({}, Readings(notices=self._supervisor.note(ray.get(self._asked)))))
+            self._execution.count(({}, Metrics(notices=self._supervisor.note(ray.get(self._asked)))))
             starting = [] if any(process.stage == "generate" for process in self.beats) else [STARTING]
             self._execution.progress.statuses = [*(beat.status for beat in self.beats.values()), *starting]
             self._asked = self.status_board.beats.remote()

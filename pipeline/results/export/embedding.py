@@ -10,7 +10,7 @@ from pipeline.store.manifest import Manifest
 from stages.core.apply import apply
 from stages.core.errors import RowError
 from stages.core.meter import Meter
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.media.decode import is_heic
 from stages.media.pages import is_pdf
 
@@ -44,11 +44,11 @@ class Embedding:
             )
 
 
-def _needs_converting(picture: Picture) -> bool:
+def _needs_converting(picture: Media) -> bool:
     return picture.page is not None or is_pdf(picture.data or b"") or is_heic(picture.data or b"")
 
 
-def _readable(picture: Picture) -> bytes | None:
+def _readable(picture: Media) -> bytes | None:
     if not (_needs_converting(picture) and picture.pixels):
         return picture.data
     picture.pixels.save(png := io.BytesIO(), "PNG", compress_level=3)

@@ -10,7 +10,7 @@ from pipeline.store.manifest import Manifest
 from stages.core.apply import apply_concurrently
 from stages.core.errors import RowError
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.io.event_loop import BackgroundLoop
 from stages.media.decode import Decode, DecodeOptions
 from stages.media.fetch import Fetch, FetchOptions
@@ -42,7 +42,7 @@ def frames_of(info: dict[str, Any], most: int, manifest: Manifest) -> list[tuple
     """Some of the frames that the model was shown of a clip, with their times. Raises `RowError`."""
     if not info["path"]:
         raise RowError("not_kept", "a clip that came as bytes is not stored")
-    fetch, clip = Fetch(FetchOptions.model_validate(manifest.config["fetch"]), Meter()), Picture(info["path"])
+    fetch, clip = Fetch(FetchOptions.model_validate(manifest.config["fetch"]), Meter()), Media(info["path"])
     clip.is_video, times = True, info["times"][:: -(-len(info["times"]) // most)]
     with BackgroundLoop() as loop:
         try:
@@ -60,8 +60,8 @@ def decoder(manifest: Manifest) -> Decode:
     return Decode(DecodeOptions.model_validate(manifest.config["decode"]))
 
 
-def _picture(image: dict[str, Any]) -> Picture:
+def _picture(image: dict[str, Any]) -> Media:
     if image["bytes"] is not None:
-        return Picture(data=image["bytes"])
+        return Media(data=image["bytes"])
     address, page = split_page(image["path"])
-    return Picture(address, page=page)
+    return Media(address, page=page)

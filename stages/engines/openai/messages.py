@@ -9,7 +9,7 @@ from stages.core.cache import SizedCache
 from stages.core.conversation import Text, wrapped_tool
 from stages.core.errors import RowError
 from stages.core.generation import GenerationOptions
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.core.request import Request
 from stages.core.units import MIB
 from stages.media.pan_and_scan import BEFORE_CROPS, BEFORE_IMAGE
@@ -49,7 +49,7 @@ class Messages:
         record.prompt = "\n".join(lines)
         record.request = Request(record.id, [], options, payload=messages, tools=list(map(wrapped_tool, record.tools)))
 
-    def _images(self, picture: Picture) -> list[dict[str, Any]]:
+    def _images(self, picture: Media) -> list[dict[str, Any]]:
         whole, *crops = ({"type": "image_url", "image_url": {"url": self._uri(view)}} for view in views_of([picture]))
         return [_text(BEFORE_IMAGE), whole, _text(BEFORE_CROPS), *crops] if crops else [whole]
 

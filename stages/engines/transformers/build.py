@@ -7,17 +7,17 @@ from stages.core.record import AsyncStage, Stage
 from stages.engines.build import CpuHalf, EngineSettings, Placement
 from stages.engines.transformers.model import gpus
 from stages.engines.transformers.model.loading import load_config, load_processor
-from stages.engines.transformers.processing.candidates import Candidates
-from stages.engines.transformers.processing.preprocess import Preprocess
-from stages.engines.transformers.processing.template import ChatTemplate
-from stages.engines.transformers.processing.text_layer import TextLayer
-from stages.engines.transformers.processing.videos import VideoProcessing
+from stages.engines.transformers.preprocess.candidates import Candidates
+from stages.engines.transformers.preprocess.processor import Preprocess
+from stages.engines.transformers.preprocess.template import ChatTemplate
+from stages.engines.transformers.preprocess.text_layer import TextLayer
+from stages.engines.transformers.preprocess.videos import VideoProcessing
 
 
 def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
     render, preprocess = processor_stages(settings, meter, with_video=True)
     drafting = [TextLayer(preprocess.tokenizer, preprocess.vocabulary)] if settings.resources.speculation else []
-    return CpuHalf(render, [preprocess, *drafting], preprocess.spell, takes_video=bool(preprocess.videos))
+    return CpuHalf(render, [preprocess, *drafting], preprocess.decode, takes_video=bool(preprocess.videos))
 
 
 def processor_stages(

@@ -21,17 +21,17 @@ from stages.core.request import Request
 from stages.engines.base import BaseEngine, EngineDiedError
 from stages.engines.options import EngineOptions
 from stages.engines.stopping import Stopping
-from stages.engines.transformers.batching.constraint import Constraint
-from stages.engines.transformers.batching.continuous import ContinuousBatching
-from stages.engines.transformers.batching.eligibility import fast_runner
-from stages.engines.transformers.batching.fallback import PaddedBatches
-from stages.engines.transformers.batching.next_token import NextToken
-from stages.engines.transformers.batching.sampler import Sampler
-from stages.engines.transformers.batching.sequence import Completion, Sequence
-from stages.engines.transformers.model.anatomy import UnsupportedError
-from stages.engines.transformers.model.cpu_kernels import prepack
+from stages.engines.transformers.attention.layer_specs import UnsupportedError
+from stages.engines.transformers.fallback import PaddedBatches
+from stages.engines.transformers.kernels.cpu_kernels import prepack
+from stages.engines.transformers.kernels.towers import make_contiguous
 from stages.engines.transformers.model.memory_budget import MemoryBudget
-from stages.engines.transformers.model.towers import straighten
+from stages.engines.transformers.scheduler.constraint import Constraint
+from stages.engines.transformers.scheduler.continuous import ContinuousBatching
+from stages.engines.transformers.scheduler.eligibility import fast_runner
+from stages.engines.transformers.scheduler.next_token import NextToken
+from stages.engines.transformers.scheduler.sampler import Sampler
+from stages.engines.transformers.scheduler.sequence import Completion, Sequence
 
 _FALLBACK_BATCH = 8
 _REPLY_CACHE_TOKENS = 2**20
@@ -159,7 +159,7 @@ class Engine(BaseEngine):
         except UnsupportedError as error:
             reason = str(error)
         else:
-            straighten(self._model)
+            make_contiguous(self._model)
             prepack(self._model)
             sizes = self._max_batch, budget.prefixes
             return ContinuousBatching(runner, self._next_token, *sizes, self._options.speculation, self._meter)

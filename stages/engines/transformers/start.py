@@ -7,9 +7,9 @@ from stages.core.errors import UsageError
 from stages.core.meter import Meter
 from stages.core.request import Request
 from stages.engines.build import EngineSettings, Placement
-from stages.engines.transformers.batching.fallback import padded_inputs
 from stages.engines.transformers.engine import Engine
-from stages.engines.transformers.model import quantization
+from stages.engines.transformers.fallback import padded_inputs
+from stages.engines.transformers.kernels import quantization
 from stages.engines.transformers.model.loading import load_config, load_model, load_tokenizer, own_class
 
 

@@ -13,7 +13,7 @@ count_gpus = transformers_build.count_gpus
 def cpu_half(settings: EngineSettings, meter: Meter) -> CpuHalf:
     render, preprocess = transformers_build.processor_stages(settings, meter)
     arguments = engine_arguments(settings.checkpoint, settings.model, settings.resources, gpu=False)
-    return CpuHalf(render, [preprocess, Prepare(arguments, preprocess, meter)], preprocess.spell)
+    return CpuHalf(render, [preprocess, Prepare(arguments, preprocess, meter)], preprocess.decode)
 
 
 def engine(settings: EngineSettings, placement: Placement, meter: Meter) -> VllmEngine:

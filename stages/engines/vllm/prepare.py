@@ -25,7 +25,7 @@ from stages.core.request import Array, Tile
 from stages.core.units import MIB
 from stages.engines.transformers import internals
 from stages.engines.transformers.model.vision import mismatch
-from stages.engines.transformers.processing.preprocess import Preprocess
+from stages.engines.transformers.preprocess.processor import Preprocess
 from stages.media.views import View, views_of
 
 _CACHE_BYTES = 128 * MIB

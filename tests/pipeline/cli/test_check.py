@@ -8,11 +8,11 @@ import pytest
 
 from pipeline.cli.check import timing
 from pipeline.cli.check.command import check_job
-from tests.support import families, oracle
-from tests.support.chats import PHOTOS, encoded, image, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import write_jsonl
-from tests.support.harness import make_config
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models import families, oracle
+from tests.support.models.chats import PHOTOS, encoded, image, picture, turn
+from tests.support.models.harness import make_config
 
 
 def test_it_shows_the_prompt_the_crops_and_the_tokens_and_needs_no_weights(checkpoint, tmp_path):

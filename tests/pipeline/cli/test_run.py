@@ -5,11 +5,11 @@ import os
 import pytest
 from PIL import Image
 
-from tests.support import oracle
-from tests.support.chats import PHOTOS, image, turn
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.families import SMOLVLM
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import PHOTOS, image, turn
+from tests.support.models.families import SMOLVLM
 from tests.support.processes import panscan
 
 

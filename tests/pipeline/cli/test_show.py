@@ -1,10 +1,10 @@
 """`panscan show`."""
 
 from pipeline.execute.worker import Worker
-from tests.support.chats import encoded, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import encoded, picture, turn
 
 
 def test_one_row_whole_a_failed_row_and_an_unknown_id(checkpoint, tmp_path):

@@ -11,8 +11,8 @@ from pipeline.execute.resources import Node, plan_resources
 from stages.core.errors import UsageError
 from stages.engines.transformers.model import gpus
 from tests.support.command import invoke
-from tests.support.echo import questions, stored
-from tests.support.harness import Harness
+from tests.support.jobs.echo import questions, stored
+from tests.support.models.harness import Harness
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver by"
 NO_LIBRARY = "Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and installed a driver"

@@ -5,7 +5,7 @@ import pytest
 from pipeline.config.engine_keys import KEYS
 from pipeline.config.loading import load_config
 from stages.core.errors import UsageError
-from tests.support.chats import PHOTOS
+from tests.support.models.chats import PHOTOS
 
 KEY = "sk-hunter2"
 

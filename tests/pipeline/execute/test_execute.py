@@ -11,7 +11,7 @@ from pipeline.store.files import Output
 from pipeline.store.manifest import Manifest, record_of
 from stages.core.errors import UsageError
 from stages.engines.checkpoint import Checkpoint
-from tests.support.echo import EchoWorker, echo_config, write_jsonl
+from tests.support.jobs.echo import EchoWorker, echo_config, write_jsonl
 
 SMALL = "local, since this is a small job on one machine."
 ONLY_RAY = ", and only Ray can isolate a row that crashes its process."

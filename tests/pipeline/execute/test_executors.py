@@ -16,13 +16,13 @@ from pipeline.errors import RunFailedError
 from pipeline.execute import writing
 from pipeline.store import schema
 from stages.core.errors import UsageError
-from tests.support import oracle
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, image, picture, turn
 from tests.support.clips import write_clip
 from tests.support.documents import write_pdf
-from tests.support.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
-from tests.support.harness import make_config
+from tests.support.jobs.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, image, picture, turn
+from tests.support.models.harness import make_config
 from tests.support.servers import status
 
 WIDE = picture(1, (900, 300))

@@ -16,16 +16,16 @@ from pipeline.cli import run as run_command
 from pipeline.execute import choosing
 from pipeline.execute.local import run_locally
 from pipeline.execute.progress import records
-from pipeline.execute.progress.tally import Tally
+from pipeline.execute.progress.counts import RowCounts
 from pipeline.run import run_as
 from stages.core.errors import UsageError
 from stages.engines.base import EngineDiedError
 from tests.support.chat_server import PATH, says
-from tests.support.chats import PHOTOS
 from tests.support.clusters import wait_for
 from tests.support.command import invoke
-from tests.support.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
-from tests.support.harness import make_config
+from tests.support.jobs.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
+from tests.support.models.chats import PHOTOS
+from tests.support.models.harness import make_config
 
 
 @pytest.fixture
@@ -106,8 +106,8 @@ class Faulting(Echo):
 
 
 def test_a_dead_engine_ends_the_run_with_its_cause_and_its_rows_kept_and_sends_the_next_to_ray(tmp_path, monkeypatch):
-    tally, out = Tally(), tmp_path / "out"
-    monkeypatch.setattr(records, "Tally", lambda: tally)
+    tally, out = RowCounts(), tmp_path / "out"
+    monkeypatch.setattr(records, "RowCounts", lambda: tally)
     monkeypatch.setattr(EchoWorker, "engine", lambda *_: Faulting(tally))
     monkeypatch.setattr(run_command, "run_job", partial(run_as, EchoWorker))
     (tmp_path / "config.json").write_text("{}")

@@ -18,12 +18,12 @@ from stages.core.meter import Meter, Status
 from stages.io.outage import OutageError
 from stages.media.fetch import Fetch, FetchOptions
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, picture
 from tests.support.clusters import wait_for
 from tests.support.command import invoke
-from tests.support.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
-from tests.support.harness import composed, make_config
-from tests.support.interruptions import killed_at, run_local
+from tests.support.jobs.echo import Echo, EchoWorker, manifest, questions, run_echo, stored, write_jsonl
+from tests.support.jobs.interruptions import killed_at, run_local
+from tests.support.models.chats import encoded, picture
+from tests.support.models.harness import composed, make_config
 from tests.support.servers import status
 
 PNG = encoded(picture(0))

@@ -14,9 +14,9 @@ from pipeline.execute import writing
 from pipeline.execute.progress import progress
 from pipeline.run import run_as
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, picture
 from tests.support.command import invoke
-from tests.support.echo import EchoWorker, executors, manifest, stored, write_jsonl
+from tests.support.jobs.echo import EchoWorker, executors, manifest, stored, write_jsonl
+from tests.support.models.chats import encoded, picture
 from tests.support.paths import ROOT
 from tests.support.processes import PANSCAN, Watched
 

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
 from tests.support.documents import write_pdf
-from tests.support.echo import run_echo, stored, write_jsonl
 from tests.support.inputs import gist, read
+from tests.support.jobs.echo import run_echo, stored, write_jsonl
+from tests.support.models.chats import encoded, picture
 
 HI = {"prompt": {"user": "Hi"}}
 CODECS = {

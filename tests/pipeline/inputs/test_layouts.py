@@ -19,11 +19,11 @@ from stages.core.apply import apply
 from stages.core.errors import UsageError
 from stages.core.generation import GenerationOptions
 from stages.core.record import Reply
-from tests.support import oracle
-from tests.support.chats import encoded, picture, turn
-from tests.support.echo import write_jsonl
-from tests.support.harness import Harness, composed, fetched
 from tests.support.inputs import gist, notices, read
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, picture, turn
+from tests.support.models.harness import Harness, composed, fetched
 
 A, B = encoded(picture(0)), encoded(picture(1), "JPEG")
 HI = {"prompt": {"user": "Hi"}}

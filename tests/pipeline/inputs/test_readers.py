@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
-from tests.support.echo import write_jsonl
 from tests.support.inputs import gist, notices, read
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models.chats import encoded, picture
 from tests.support.processes import panscan
 
 HI = {"prompt": {"user": "Hi"}}

@@ -13,8 +13,8 @@ from pipeline.inputs import splitting
 from pipeline.inputs.listing import list_input
 from pipeline.inputs.reading import read_shard
 from stages.core.errors import UsageError
-from tests.support.harness import make_config
 from tests.support.inputs import gist, notices, read
+from tests.support.models.harness import make_config
 
 HEADER = ["id", "image", "question"]
 CELLS = [["a", "/a.png", "¿Qué año es?"], ["b", "/b.png", "Quelle fenêtre, à 5 €, est fermée?"]]

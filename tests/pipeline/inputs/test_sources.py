@@ -14,10 +14,10 @@ from pipeline.config.recipe import steps_of
 from pipeline.execute.step import Pass, Step
 from pipeline.store.files import Output
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
-from tests.support.echo import write_jsonl
-from tests.support.harness import make_config
 from tests.support.inputs import read
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models.chats import encoded, picture
+from tests.support.models.harness import make_config
 
 PNG = encoded(picture(0))
 

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
 from tests.support.hub import DatasetHub
 from tests.support.inputs import gist, notices, read
+from tests.support.models.chats import encoded, picture
 from tests.support.processes import panscan
 
 PNG = encoded(picture(0))

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from pipeline.config.loading import load_config
 from pipeline.inputs.readers import json_stream
 from stages.core.errors import UsageError
-from tests.support.echo import write_jsonl
 from tests.support.inputs import gist, read
+from tests.support.jobs.echo import write_jsonl
 
 ROWS = [
     {"id": "007", "question": 'Is it "red", or; blue?', "image": "/a.png"},

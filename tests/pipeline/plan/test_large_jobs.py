@@ -16,13 +16,13 @@ from pipeline.inputs import splitting
 from pipeline.plan import scan
 from pipeline.plan.planner import Planner
 from stages.core.errors import UsageError
-from tests.support.chats import picture
 from tests.support.clusters import wait_for
 from tests.support.command import invoke
-from tests.support.echo import run_echo, stored, write_jsonl
 from tests.support.inputs import gist, read
-from tests.support.interruptions import killed_at, run_local
-from tests.support.scripted import replies, run_scripted, step
+from tests.support.jobs.echo import run_echo, stored, write_jsonl
+from tests.support.jobs.interruptions import killed_at, run_local
+from tests.support.jobs.scripted import replies, run_scripted, step
+from tests.support.models.chats import picture
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, image, picture, turn
-from tests.support.echo import EchoWorker, manifest, run_echo, stored, write_jsonl
+from tests.support.jobs.echo import EchoWorker, manifest, run_echo, stored, write_jsonl
+from tests.support.models.chats import encoded, image, picture, turn
 from tests.support.servers import status
 
 

@@ -21,10 +21,10 @@ from pipeline.results.reading import consistently, open_outputs
 from pipeline.results.results import ANY
 from pipeline.store import parts
 from pipeline.store.files import Output
-from tests.support.chats import encoded, picture
-from tests.support.echo import manifest, write_jsonl
-from tests.support.interruptions import before_each_write, killed_at, on_disk, run_local, starting_from
-from tests.support.scripted import step
+from tests.support.jobs.echo import manifest, write_jsonl
+from tests.support.jobs.interruptions import before_each_write, killed_at, on_disk, run_local, starting_from
+from tests.support.jobs.scripted import step
+from tests.support.models.chats import encoded, picture
 
 IDS = st.sampled_from("abc")
 STEPS = ("caption", "verdict", "rewrite", "final")

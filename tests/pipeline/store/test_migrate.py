@@ -13,9 +13,9 @@ import panscan
 from pipeline.store import schema
 from stages.core.errors import UsageError
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.interruptions import killed_at, on_disk, responses, run_local
-from tests.support.scripted import replies, step
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.interruptions import killed_at, on_disk, responses, run_local
+from tests.support.jobs.scripted import replies, step
 
 SHOP = "https://shop.example/p?code=US&sortkey=price"
 PROMPTS = [step("caption", "{{ question }}"), step("rewrite", "[{{ caption }}]", filter="id != 'a'")]

@@ -8,8 +8,8 @@ from fsspec.implementations.local import LocalFileOpener
 
 from pipeline.store.files import Output, Part
 from pipeline.store.parts import add_part
-from tests.support.echo import write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.outputs import write_output
 
 
 @pytest.mark.long

@@ -19,9 +19,9 @@ from pipeline.results.reading import Outputs, open_outputs
 from pipeline.results.report.page import report
 from pipeline.store.files import Output
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.interruptions import as_read, on_disk, run_local
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.interruptions import as_read, on_disk, run_local
+from tests.support.models.chats import encoded, picture
 
 EVALUATION = {"reference": "answer", "metrics": "exact_match"}
 

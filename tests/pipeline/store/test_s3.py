@@ -10,8 +10,8 @@ from pipeline.results.export.destination import Destination
 from pipeline.results.export.formats import export
 from pipeline.results.reading import open_outputs
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
-from tests.support.echo import questions, run_echo, stored
+from tests.support.jobs.echo import questions, run_echo, stored
+from tests.support.models.chats import encoded, picture
 
 
 @pytest.fixture(autouse=True)

@@ -23,8 +23,8 @@ from pipeline.results.report.page import report
 from pipeline.store import parts
 from pipeline.store.files import Output
 from stages.core.errors import UsageError
-from tests.support.echo import write_jsonl
-from tests.support.interruptions import as_read, before_each_write, killed_at, run_local
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.interruptions import as_read, before_each_write, killed_at, run_local
 
 IDS = list("abcde")
 EVALUATION = EvaluationOptions(reference="answer", metrics="contains")

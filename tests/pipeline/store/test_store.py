@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from pipeline.results.reading import consistently, open_outputs
 from pipeline.store import parts
-from tests.support.chats import encoded, picture
-from tests.support.echo import stored, write_jsonl
-from tests.support.interruptions import as_read, killed_at, on_disk, responses, run_local, starting_from
+from tests.support.jobs.echo import stored, write_jsonl
+from tests.support.jobs.interruptions import as_read, killed_at, on_disk, responses, run_local, starting_from
+from tests.support.models.chats import encoded, picture
 
 IDS = st.sampled_from("abcde")
 RUNS = {"failing": st.sets(IDS, max_size=2) | st.just(set("abcde")), "compact": st.booleans()}

@@ -8,10 +8,10 @@ import pytest
 from pydantic import ValidationError
 
 from stages.core.errors import UsageError
-from tests.support import families, oracle
-from tests.support.chats import as_row, encoded, image, picture, turn
-from tests.support.families import GRANITE, SMOLVLM
-from tests.support.harness import Harness, composed, make_config
+from tests.support.models import families, oracle
+from tests.support.models.chats import as_row, encoded, image, picture, turn
+from tests.support.models.families import GRANITE, SMOLVLM
+from tests.support.models.harness import Harness, composed, make_config
 
 A, B, C = (picture(seed, size) for seed, size in enumerate([(80, 60), (61, 190), (40, 40)]))
 PNG_A, PNG_B, PNG_C = map(encoded, (A, B, C))

@@ -1,8 +1,8 @@
 """Templates that take a turn's content in one form alone."""
 
-from tests.support import families
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.harness import Harness
+from tests.support.models import families
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.harness import Harness
 
 # Like Gemma 4's, it prints a system turn's content as it is.
 TEMPLATE = """

@@ -8,12 +8,12 @@ import pytest
 
 from stages.core.conversation import Text
 from stages.core.errors import UsageError
-from tests.support import families, oracle
 from tests.support.chat_server import PATH, says
-from tests.support.chats import encoded, picture, turn
-from tests.support.echo import write_jsonl
-from tests.support.harness import Harness, composed
 from tests.support.inputs import gist, notices, read
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models import families, oracle
+from tests.support.models.chats import encoded, picture, turn
+from tests.support.models.harness import Harness, composed
 
 PNG = encoded(picture(0))
 PACKED = base64.b64encode(PNG).decode()
@@ -40,7 +40,7 @@ def outline(record):
         (user(["What?", {"type": "image"}], images=["a.png"]), ["What?", "/data/a.png"]),
         (user(None, image="a.png"), ["/data/a.png"]),
         (user("<video>What?", videos=["a.mp4"]), ["/data/a.mp4", "What?"]),
-        ({"from": "user", "value": "Picture 1: <img>a.png</img>\nWhat?"}, ["Picture 1: ", "/data/a.png", "\nWhat?"]),
+        ({"from": "user", "value": "Media 1: <img>a.png</img>\nWhat?"}, ["Media 1: ", "/data/a.png", "\nWhat?"]),
         (user([{"type": "image", "source": {"type": "base64", "data": PACKED}}]), [PNG]),
         (user([{"type": "image", "source": {"type": "url", "url": "https://a.example/b"}}]), ["https://a.example/b"]),
         (user([{"image": {"format": "png", "source": {"bytes": PACKED}}}, {"text": "What?"}]), [PNG, "What?"]),

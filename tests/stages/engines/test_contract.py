@@ -21,11 +21,11 @@ from transformers import GenerationConfig
 from pipeline.config.loading import load_config
 from pipeline.store import schema
 from stages.core.generation import SecondTry
-from tests.support import oracle
-from tests.support.chats import PHOTOS, as_row, image, turn
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.families import SMOLVLM
-from tests.support.harness import Harness
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import PHOTOS, as_row, image, turn
+from tests.support.models.families import SMOLVLM
+from tests.support.models.harness import Harness
 from tests.support.processes import PANSCAN, Watched, panscan
 
 pytestmark = pytest.mark.real_weights

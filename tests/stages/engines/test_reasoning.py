@@ -10,11 +10,11 @@ from tokenizers import AddedToken
 
 import pipeline
 from stages.core.errors import UsageError
-from stages.engines.transformers.processing.markers import find_markers
-from tests.support import oracle
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.echo import stored, write_jsonl
-from tests.support.harness import Harness, make_config
+from stages.engines.transformers.preprocess.markers import find_markers
+from tests.support.jobs.echo import stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.harness import Harness, make_config
 
 CHAT = [turn("user", image(picture(1)), "what is this")]
 # Like Qwen3.5's where `opens`, and otherwise like GLM's, whose model opens the block itself.

@@ -8,11 +8,11 @@ import pytest
 from stages.core.generation import GenerationOptions
 from stages.core.request import Request
 from stages.engines.stopping import Stopping
-from stages.engines.transformers.batching import fallback
-from tests.support import oracle
-from tests.support.chats import as_row, generated_chats, turn
-from tests.support.families import GRANITE
-from tests.support.harness import Harness
+from stages.engines.transformers import fallback
+from tests.support.models import oracle
+from tests.support.models.chats import as_row, generated_chats, turn
+from tests.support.models.families import GRANITE
+from tests.support.models.harness import Harness
 
 
 def feed(text, **options):

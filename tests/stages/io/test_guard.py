@@ -5,8 +5,8 @@ import json
 import pytest
 
 from stages.core.errors import UsageError
-from tests.support.chats import encoded, picture
-from tests.support.echo import run_echo, stored, write_jsonl
+from tests.support.jobs.echo import run_echo, stored, write_jsonl
+from tests.support.models.chats import encoded, picture
 from tests.support.servers import status
 
 PNG = encoded(picture(0, (4, 5)))

@@ -14,8 +14,8 @@ from transformers import Qwen3VLVideoProcessor
 from stages.core.conversation import Message, VideoPart
 from stages.core.errors import RowError
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
-from stages.engines.transformers.processing.videos import VideoProcessing
+from stages.core.record import Media, Record
+from stages.engines.transformers.preprocess.videos import VideoProcessing
 from stages.media.frames import FramesAsImages
 from stages.media.video import VideoOptions, read_frames
 
@@ -51,7 +51,7 @@ def clip(frames, kind="mp4", codec="libx264", ticks=None, conversion=None, **set
 
 
 def shown(data, wanted=(0,)):
-    return read_frames(Picture(data=data), lambda _: wanted, 10**9).astype(int)
+    return read_frames(Media(data=data), lambda _: wanted, 10**9).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -70,18 +70,18 @@ def shown(data, wanted=(0,)):
 def test_frames_are_spread_over_time_and_each_is_the_one_then_on_screen(kind, codec, seed):
     ticks = [*range(20), *sorted(random.Random(seed).sample(range(20, 590), 8)), 598, 599]
     data = clip([flat(8 * number) for number in range(30)], kind, codec, ticks, gop_size=4, max_b_frames=0)
-    record = Record("row", messages=[Message("user", (VideoPart(),))], videos=[Picture(data=data)])
+    record = Record("row", messages=[Message("user", (VideoPart(),))], videos=[Media(data=data)])
     FramesAsImages(VideoOptions(), 10**9, Meter())(record)
     times = record.videos[0].times
     assert times == pytest.approx(np.arange(1.25, 20, 2.5), abs=0.1)
     on_screen = [sum(tick <= round(30 * time) for tick in ticks) - 1 for time in times]
     assert [round(np.mean(image.pixels) / 8) for image in record.images] == on_screen
-    again = read_frames(Picture(data=data), lambda facts: facts.indices_at(times), 10**9)  # as the report does
+    again = read_frames(Media(data=data), lambda facts: facts.indices_at(times), 10**9)  # as the report does
     assert np.array_equal(again, [image.pixels for image in record.images])
 
 
 def test_two_recordings_joined_end_to_end_play_one_after_the_other():
-    joined = Picture(data=b"".join(clip([flat(colour)] * 15, "mpegts") for colour in (RED, BLUE)))
+    joined = Media(data=b"".join(clip([flat(colour)] * 15, "mpegts") for colour in (RED, BLUE)))
     frames = read_frames(joined, lambda _: [7, 22], 10**9)
     assert (frames[:, 0, 0], joined.duration) == (pytest.approx(np.array([RED, BLUE]), abs=4), pytest.approx(1))
 
@@ -173,6 +173,6 @@ def test_a_clip_that_cannot_be_shown_says_why():
 def test_a_models_own_processor_also_spreads_its_frames_over_time():
     data = clip([flat(0)] * 61 + [flat(255)] * 6, ticks=[*range(60), *range(60, 601, 90)], max_b_frames=0)
     sample = partial(Qwen3VLVideoProcessor().sample_frames, fps=1)
-    frames, told = VideoProcessing(None, VideoOptions(), 10**9)._read(Picture(data=data), sample)
+    frames, told = VideoProcessing(None, VideoOptions(), 10**9)._read(Media(data=data), sample)
     assert told.timestamps == pytest.approx(np.linspace(0, 20, 20), abs=0.05)
     assert (frames.mean((1, 2, 3)) > 128).tolist() == [time >= 5 for time in told.timestamps]

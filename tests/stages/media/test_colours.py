@@ -13,11 +13,11 @@ from stages.core.apply import apply
 from stages.core.conversation import ImagePart, Message
 from stages.core.generation import GenerationOptions
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.engines.openai.messages import Messages
 from stages.media.decode import Decode, DecodeOptions
-from tests.support.chats import encoded, picture
 from tests.support.images import decode, png
+from tests.support.models.chats import encoded, picture
 
 pillow_heif.register_heif_opener()
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -128,7 +128,7 @@ def test_an_hdr_avif_keeps_its_highlights_apart():
 @pytest.mark.parametrize(("icc", "as_it_is"), [(SRGB, True), (LINEAR, False)], ids=["sRGB", "linear"])
 def test_a_server_is_sent_the_converted_pixels_with_no_profile(icc, as_it_is):
     data = encoded(Image.new("RGB", (1, 1), LIGHT), icc_profile=icc)
-    record = Record("row", messages=[Message("user", (ImagePart(),))], images=[Picture(data=data)])
+    record = Record("row", messages=[Message("user", (ImagePart(),))], images=[Media(data=data)])
     apply([Decode(DecodeOptions()), Messages(GenerationOptions())], record, Meter())
     sent = base64.b64decode(record.request.payload[0]["content"][0]["image_url"]["url"].partition(",")[2])
     image = Image.open(io.BytesIO(sent))

@@ -11,11 +11,11 @@ from PIL import Image, ImageDraw, ImageOps
 
 from stages.core.apply import apply
 from stages.core.meter import Meter
-from stages.core.record import Picture, Record
+from stages.core.record import Media, Record
 from stages.media.decode import Decode, DecodeOptions
-from tests.support.chats import encoded, picture
-from tests.support.harness import Harness
 from tests.support.images import decode, png
+from tests.support.models.chats import encoded, picture
+from tests.support.models.harness import Harness
 
 PHOTO = picture(3, (48, 32))
 
@@ -191,7 +191,7 @@ def test_an_odd_shape_keeps_its_colour_or_fails_its_row(checkpoint, family, size
 @pytest.mark.parametrize("kind", ["PNG", "WEBP"])
 def test_unreadable_exif_gives_the_pixels_and_a_notice(kind):
     def decoded(**metadata):
-        record, meter = Record("row", images=[Picture(data=encoded(PHOTO, kind, lossless=True, **metadata))]), Meter()
+        record, meter = Record("row", images=[Media(data=encoded(PHOTO, kind, lossless=True, **metadata))]), Meter()
         apply([Decode(DecodeOptions(), meter)], record, meter)
         return record.images[0].pixels.tobytes(), meter.take().notices
 

@@ -15,8 +15,8 @@ import pytest
 from stages.core.meter import Meter
 from stages.io import http
 from stages.media.fetch import Fetch, FetchOptions
-from tests.support.harness import composed, fetched
 from tests.support.inputs import read
+from tests.support.models.harness import composed, fetched
 from tests.support.servers import in_turn, serving, status
 
 BODY = b"\x89PNG pretend" * 10

@@ -12,11 +12,11 @@ from reportlab.pdfbase.pdfdoc import PDFArray, PDFDictionary, PDFStream
 from reportlab.pdfgen.canvas import Canvas
 
 from stages.core.meter import Meter
-from tests.support.chats import picture
 from tests.support.documents import write_pdf
-from tests.support.echo import stored, write_jsonl
 from tests.support.images import decode
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import stored, write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import picture
 
 PROMPT = {"user": "Convert this page."}
 

@@ -12,15 +12,15 @@ from transformers.video_utils import load_video
 
 import pipeline
 from stages.core.errors import RowError
-from stages.core.record import Picture
+from stages.core.record import Media
 from stages.media.video import read_frames
-from tests.support import oracle
-from tests.support.chats import encoded, image, picture, turn
 from tests.support.clips import all_frames, write_clip
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.harness import Harness, completions, composed, make_config
 from tests.support.inputs import records_of
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, image, picture, turn
+from tests.support.models.harness import Harness, completions, composed, make_config
 
 WANTED = [0, 1, 13, 13, 14, 37, 49]
 
@@ -30,13 +30,13 @@ WANTED = [0, 1, 13, 13, 14, 37, 49]
     [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.webm", "libvpx-vp9"), ("a.avi", "mpeg4"), ("a.mts", "libx264")],
 )
 def test_seeking_finds_the_frames_that_decoding_from_the_start_does(tmp_path, name, codec):
-    clip = Picture(str(write_clip(tmp_path / name, codec=codec)))
+    clip = Media(str(write_clip(tmp_path / name, codec=codec)))
     assert np.array_equal(read_frames(clip, lambda _: WANTED, 10**9), all_frames(clip.address)[WANTED])
     assert (clip.duration, clip.times) == (pytest.approx(5), pytest.approx([index / 10 for index in WANTED]))
 
 
 def test_a_clip_from_a_phone_held_upright_is_turned(tmp_path):
-    clip = Picture(data=write_clip(tmp_path / "a.mp4", rotation=-90).read_bytes())
+    clip = Media(data=write_clip(tmp_path / "a.mp4", rotation=-90).read_bytes())
     (frame,) = read_frames(clip, lambda _: [0], 10**9)
     assert ((clip.width, clip.height), frame[4, -4, 0] > 200) == ((64, 96), True)  # the top left goes to the top right
 
@@ -46,17 +46,17 @@ def test_a_clip_from_a_phone_held_upright_is_turned(tmp_path):
 def test_a_clip_that_is_cut_short_is_a_row_error(tmp_path, name, share):
     data = write_clip(tmp_path / name, 200, **{"movflags": "faststart"} if "mp4" in name else {}).read_bytes()
     with pytest.raises(RowError) as caught:
-        read_frames(Picture(data=data[: int(share * len(data))]), lambda _: [0], 10**9)
+        read_frames(Media(data=data[: int(share * len(data))]), lambda _: [0], 10**9)
     assert caught.value.kind == "broken_video"
 
 
 def test_a_playlist_opens_nothing_and_too_many_frames_are_refused(tmp_path, server):
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{server.url}/a.ts\n#EXT-X-ENDLIST\n"
     with pytest.raises(RowError, match="is no clip"):
-        read_frames(Picture(data=playlist.encode()), lambda _: [0], 10**9)
+        read_frames(Media(data=playlist.encode()), lambda _: [0], 10**9)
     assert not server.requests
     with pytest.raises(RowError, match=r"7 frames of 96x64 are over 9,999 pixels: lower video\.num_frames"):
-        read_frames(Picture(str(write_clip(tmp_path / "a.mp4"))), lambda _: WANTED, 9999)
+        read_frames(Media(str(write_clip(tmp_path / "a.mp4"))), lambda _: WANTED, 9999)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import torch
 import transformers as tf
 from transformers.models.auto import image_processing_auto, modeling_auto, processing_auto, video_processing_auto
 
-from tests.support import families
 from tests.support.architectures import shrinking
 from tests.support.architectures.recipe import merged, square
+from tests.support.models import families
 
 TURN_START, TURN_END = "<|turn|>", "<|end_of_turn|>"
 TEMPLATE = """

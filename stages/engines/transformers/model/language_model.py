@@ -10,16 +10,16 @@ from torch import Tensor
 from stages.core.errors import UsageError
 from stages.core.units import GIB
 from stages.engines.transformers import internals
-from stages.engines.transformers.model import hooks
-from stages.engines.transformers.model.anatomy import Anatomy
-from stages.engines.transformers.model.kv_cache import KVCache
-from stages.engines.transformers.model.pack import SLOT, TOKEN, Pack
-from stages.engines.transformers.model.plain_attention import PlainAttention
+from stages.engines.transformers.attention import hooks
+from stages.engines.transformers.attention.kv_cache import KVCache
+from stages.engines.transformers.attention.layer_specs import LayerSpecs
+from stages.engines.transformers.attention.packed_batch import SLOT, TOKEN, PackedBatch
+from stages.engines.transformers.attention.plain_attention import PlainAttention
 from stages.engines.transformers.model.row_modules import RowModules
 from stages.engines.transformers.model.row_states import RowStates
-from stages.engines.transformers.model.survey import cache_argument, survey
+from stages.engines.transformers.model.tracing import cache_argument, trace_layers
 
-Attention = Callable[[Anatomy, KVCache, Pack], Callable[[int, hooks.Call], Tensor]]
+Attention = Callable[[LayerSpecs, KVCache, PackedBatch], Callable[[int, hooks.Call], Tensor]]
 
 _FEWEST_PAGES, _FEWEST_SLOTS = 12, 2  # what the start-up check needs
 _LONGEST_ROW = 2**20  # tokens: it bounds the page tables
@@ -34,7 +34,7 @@ class LanguageModel:
         self._states = RowStates(model.config)
         self._cache_argument = cache_argument(model)
         changes.enter_context(hooks.installed(model))
-        self.anatomy, modules = survey(model, self._states)
+        self.specs, modules = trace_layers(model, self._states)
         self.row_modules = RowModules(self._states, modules)
         changes.enter_context(self.row_modules.installed())
 
@@ -42,12 +42,12 @@ class LanguageModel:
         self.axes = self._position_shape.numel()
         # Where rows have a state, it gets half of the memory at most.
         self.slots = max(_FEWEST_SLOTS, min(max_batch, int(memory / 2 / max(1, self._states.bytes_per_row))))
-        self.page_bytes = self.anatomy.page_size * model.dtype.itemsize
+        self.page_bytes = self.specs.page_size * model.dtype.itemsize
         self.pages = max(_FEWEST_PAGES, int(memory - self.slots * self._states.bytes_per_row) // self.page_bytes)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_ROW
         self.longest = min(context, _LONGEST_ROW)
         try:
-            self.cache = KVCache(self.anatomy, self.pages, self.slots, self.longest, model.dtype, self.device)
+            self.cache = KVCache(self.specs, self.pages, self.slots, self.longest, model.dtype, self.device)
             self._states.resize(self.slots + 1)
         except (MemoryError, torch.OutOfMemoryError):
             raise UsageError(f"resources.kv_cache_gb: {memory / GIB:.1f} GB do not fit beside the model") from None
@@ -60,17 +60,17 @@ class LanguageModel:
 
     @property
     def takes_drafts(self) -> bool:
-        return not (self.has_row_states or self.anatomy.sparse or self.anatomy.biased)
+        return not (self.has_row_states or self.specs.sparse or self.specs.biased)
 
-    def __call__(self, pack: Pack, wanted: Tensor | None = None, **inputs: Any) -> Tensor:
+    def __call__(self, pack: PackedBatch, wanted: Tensor | None = None, **inputs: Any) -> Tensor:
         """Stores the pack's tokens. Returns the logits of those that are `wanted`, or of all: [tokens, vocabulary]."""
         state = pack.state
         self._states.pack = pack
-        if self.anatomy.biased:
+        if self.specs.biased:
             ends = [*(pack.pasts + 1).tolist(), *(past + length for _, length, past in pack.segments)]
             self._states.longest_row = max(ends)
         self.row_modules.start(pack)
-        with hooks.during((self.fused or PlainAttention)(self.anatomy, self.cache, pack), wanted):
+        with hooks.during((self.fused or PlainAttention)(self.specs, self.cache, pack), wanted):
             return self.model(
                 input_ids=torch.where(state[TOKEN] < 0, self.latest[state[SLOT]], state[TOKEN])[None],
                 position_ids=state[-self.axes :].view(*self._position_shape, -1),

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.engines.transformers.model.pack import INDEX, SLOT, Pack, Segment
+from stages.engines.transformers.attention.packed_batch import INDEX, SLOT, PackedBatch, Segment
+from stages.engines.transformers.kernels.transfer import to_device
 from stages.engines.transformers.model.row_states import RowStates
-from stages.engines.transformers.model.transfer import to_device
 
 _MOST_PADDING = 1.25
 
@@ -23,7 +23,7 @@ _MOST_PADDING = 1.25
 class _Batch:
     """Neighbouring rows of the pack, padded on the left. Only rows with no past are ever padded."""
 
-    pack: Pack
+    pack: PackedBatch
     tokens: slice
     lengths: list[int]
     past: int  # of the longest row
@@ -89,7 +89,7 @@ class RowModules:
             for module in self.modules:
                 del module.forward
 
-    def start(self, pack: Pack) -> None:
+    def start(self, pack: PackedBatch) -> None:
         if not self.modules:
             return
         singles = _Batch(pack, slice(pack.singles), [1] * pack.singles, int(pack.pasts.max(initial=0)))

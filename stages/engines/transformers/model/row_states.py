@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from stages.engines.transformers.model.kv_cache import zeros
-from stages.engines.transformers.model.pack import INDEX, Pack
+from stages.engines.transformers.attention.kv_cache import zeros
+from stages.engines.transformers.attention.packed_batch import INDEX, PackedBatch
 
 _Key = tuple[str, int, int | str]  # the kind of state, the layer, and which of the layer's
 
@@ -19,7 +19,7 @@ _Key = tuple[str, int, int | str]  # the kind of state, the layer, and which of 
 class RowStates(DynamicCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
-        self.pack: Pack | None = None
+        self.pack: PackedBatch | None = None
         self.longest_row = 0  # set for a model whose position bias needs each token's index in its row
         self._states: dict[_Key, Tensor] = {}  # [slots, ...], made when the model first asks for each
         self._indexed: dict[tuple[int, str], Tensor] = {}  # [slots, keys, dim]: an indexer's, for the longest row

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stages.core.request import Array, Layout, Request, Tile
-from stages.engines.transformers.model.transfer import to_device
+from stages.engines.transformers.kernels.transfer import to_device
 
 # Outputs that only serve the processor, to write an image's placeholder text.
 _BOOKKEEPING = {"num_crops", "num_patches", "rows", "cols"}

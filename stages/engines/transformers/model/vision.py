@@ -14,9 +14,9 @@ from transformers.utils import ModelOutput
 from stages.core.cache import SizedCache
 from stages.core.meter import Meter
 from stages.core.request import Layout, Request, Tile
+from stages.engines.transformers.attention.layer_specs import UnsupportedError
+from stages.engines.transformers.kernels.cpu_threads import ThreadGroups
 from stages.engines.transformers.model import tiles
-from stages.engines.transformers.model.anatomy import UnsupportedError
-from stages.engines.transformers.model.cpu_threads import ThreadGroups
 
 # A tile's share of `get_image_features`' output, each [tokens, size]: what replaces its tokens, and what some models
 # add to their first layers.

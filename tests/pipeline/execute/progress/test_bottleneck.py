@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.execute.progress.bottleneck import find_bottleneck
 from pipeline.execute.resources import Node, ResourceOptions, plan_resources
-from stages.core.meter import Readings
+from stages.core.meter import Metrics
 
 PLAN = plan_resources(ResourceOptions(cpu_actors=4, fetch_actors=1), [Node(16, 1)], 10**6)
 
@@ -24,9 +24,9 @@ PLAN = plan_resources(ResourceOptions(cpu_actors=4, fetch_actors=1), [Node(16, 1
     ],
 )
 def test_the_bottleneck_is_named_with_the_key_that_relieves_it(seconds, counts, busy, stage, key):
-    readings = Readings()
-    readings.seconds.update(seconds)
-    readings.counts.update(counts)
-    found = find_bottleneck(readings, PLAN)
+    metrics = Metrics()
+    metrics.seconds.update(seconds)
+    metrics.counts.update(counts)
+    found = find_bottleneck(metrics, PLAN)
     assert (found.engine_busy, found.stage) == (busy, stage)
     assert key in found.advice

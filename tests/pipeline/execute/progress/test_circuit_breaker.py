@@ -6,7 +6,7 @@ import time
 import pytest
 
 from pipeline.errors import RunFailedError
-from tests.support.echo import run_echo, write_jsonl
+from tests.support.jobs.echo import run_echo, write_jsonl
 
 
 def test_a_job_stops_early_when_a_server_is_down(tmp_path, server, executor):

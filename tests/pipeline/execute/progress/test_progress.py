@@ -11,11 +11,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import oracle
-from tests.support.chats import turn
-from tests.support.echo import manifest, stored, write_jsonl
 from tests.support.hub import Hub
-from tests.support.paced import FOLDER, REPLIES
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.paced import FOLDER, REPLIES
+from tests.support.models import oracle
+from tests.support.models.chats import turn
 from tests.support.paths import ROOT
 from tests.support.processes import Watched
 
@@ -66,7 +66,7 @@ def test_phases_downloaded_bytes_and_tokens_show_before_any_row_has_ended(
     (home := tmp_path / "home").mkdir()
     environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "cache"), "HOME": str(home)}
     environment |= {"HF_HUB_CACHE": str(tmp_path / "cache/hub"), "HF_HUB_OFFLINE": "0", FOLDER: str(tmp_path)}
-    command = [sys.executable, "-m", "tests.support.paced", "run", *settings]
+    command = [sys.executable, "-m", "tests.support.jobs.paced", "run", *settings]
     with Watched(command, sockets=True, cwd=ROOT, env=environment) as run:
 
         def shown():

@@ -17,7 +17,7 @@ from ray._private import ray_constants, services, worker
 from pipeline.execute.ray import graph, internals
 from pipeline.execute.ray.sink import Sink
 from tests.support.clusters import wait_for
-from tests.support.echo import run_echo, write_jsonl
+from tests.support.jobs.echo import run_echo, write_jsonl
 from tests.support.paths import ROOT
 
 

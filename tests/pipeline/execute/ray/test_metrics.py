@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.clusters import Cluster, wait_for
-from tests.support.faults import Drill
+from tests.support.jobs.faults import FaultTest
 
 
 @pytest.mark.slow
@@ -20,8 +20,8 @@ def test_a_running_jobs_counts_are_at_the_clusters_metrics_port(tmp_path):
         return {(one.name[12:], *filter(None, map(one.labels.get, labels))): one.value for one in ours}
 
     with Cluster(environment={"RAY_enable_metrics_collection": "1"}) as cluster:
-        drill = Drill(tmp_path, 2000, cluster.environment | {"RAY_ADDRESS": cluster.address})
-        with drill.crawling(), drill.start() as run:
+        fault_test = FaultTest(tmp_path, 2000, cluster.environment | {"RAY_ADDRESS": cluster.address})
+        with fault_test.crawling(), fault_test.start() as run:
             run.until(lambda: "rows/s" in run.stderr)
             wanted = {("errors_total", "decode: not_an_image"), ("rows_total", "done"), ("tokens_total", "completion")}
             found = wait_for(lambda: (now := scraped()).keys() >= wanted and now, 40, explain=scraped)

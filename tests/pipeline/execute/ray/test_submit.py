@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from tests.support import oracle
-from tests.support.chats import PHOTOS, image, turn
 from tests.support.clusters import BIN, ROOT, Cluster, wait_for
-from tests.support.echo import manifest, stored, write_jsonl
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import PHOTOS, image, turn
 from tests.support.processes import panscan
 
 pytestmark = pytest.mark.long

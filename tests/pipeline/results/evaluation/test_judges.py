@@ -12,11 +12,11 @@ from pipeline.results.evaluation.options import EvaluationOptions
 from pipeline.results.evaluation.score import score
 from pipeline.results.reading import open_outputs
 from stages.core.errors import UsageError
-from tests.support.chats import picture
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
-from tests.support.outputs import write_output
-from tests.support.scripted import replies, run_scripted, step
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.jobs.scripted import replies, run_scripted, step
+from tests.support.models.chats import picture
 
 
 def judged(folder, verdicts):

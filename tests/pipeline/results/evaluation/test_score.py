@@ -15,8 +15,8 @@ from pipeline.results.reading import open_outputs
 from pipeline.results.report.page import report
 from stages.core.errors import UsageError
 from tests.support.command import invoke
-from tests.support.echo import run_echo, stored, write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import run_echo, stored, write_jsonl
+from tests.support.jobs.outputs import write_output
 from tests.support.processes import panscan
 
 ANSWERS = {"a": "cat", "b": "dog", "c": "cow", "d": "hen", "e": None}

@@ -16,12 +16,12 @@ from pipeline.results.export.destination import Destination
 from pipeline.results.export.formats import export, format_of
 from pipeline.results.reading import open_outputs
 from stages.core.errors import UsageError
-from tests.support import oracle
-from tests.support.chats import PHOTOS, encoded, image, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import write_jsonl
-from tests.support.interruptions import run_local
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.interruptions import run_local
+from tests.support.jobs.outputs import write_output
+from tests.support.models import oracle
+from tests.support.models.chats import PHOTOS, encoded, image, picture, turn
 
 CAT = str(PHOTOS / "cat.jpg")
 

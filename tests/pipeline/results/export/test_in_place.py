@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import webdataset as wds
 
 from pipeline.results.export import webdataset
-from tests.support.chats import encoded, image, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import write_jsonl
 from tests.support.inputs import gist, read
-from tests.support.outputs import write_output
-from tests.support.scripted import run_scripted
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.jobs.scripted import run_scripted
+from tests.support.models.chats import encoded, image, picture, turn
 
 
 def test_a_table_keeps_the_inputs_order_and_types_with_a_line_for_every_row(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from reportlab.pdfgen.canvas import Canvas
 
 from tests.support.command import invoke
-from tests.support.echo import run_echo
+from tests.support.jobs.echo import run_echo
 
 AT = "<loc_1><loc_2><loc_30><loc_40>"
 

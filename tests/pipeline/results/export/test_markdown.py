@@ -4,10 +4,10 @@ import pytest
 
 from pipeline.results.export.destination import Destination
 from pipeline.results.export.formats import export
-from tests.support.chats import PHOTOS
 from tests.support.documents import write_pdf
-from tests.support.echo import stored
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import stored
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import PHOTOS
 from tests.support.processes import panscan
 
 PROMPT = {"user": "Convert this page."}

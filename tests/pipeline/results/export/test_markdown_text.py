@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from pipeline.results.export.doctags import blocks_in
 from pipeline.results.export.markdown_text import markdown_of
 from tests.support.command import invoke
-from tests.support.echo import write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.outputs import write_output
 
 AT = "<loc_1><loc_2><loc_30><loc_40>"
 RENDERERS = [cmarkgfm.github_flavored_markdown_to_html, MarkdownIt().enable(["table", "strikethrough"]).render]

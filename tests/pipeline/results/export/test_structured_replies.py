@@ -5,9 +5,9 @@ import csv
 from pipeline.config.loading import load_config
 from pipeline.results.export.destination import Destination
 from pipeline.results.export.formats import export
-from tests.support.chats import PHOTOS
-from tests.support.echo import write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import PHOTOS
 
 TAGS = load_config([str(PHOTOS.parent.parent / "configs/tagging.yaml")]).generation.json_schema
 

@@ -13,10 +13,10 @@ from pipeline.results.evaluation.options import EvaluationOptions
 from pipeline.results.evaluation.score import score
 from pipeline.results.report import page as report_page
 from stages.media.pan_and_scan import PanAndScan
-from tests.support.chats import picture
 from tests.support.command import invoke
-from tests.support.echo import EchoWorker, write_jsonl
-from tests.support.outputs import write_output
+from tests.support.jobs.echo import EchoWorker, write_jsonl
+from tests.support.jobs.outputs import write_output
+from tests.support.models.chats import picture
 
 HOSTILE = "\"'><img src=x onerror=document.title='hit'></p></script><script>document.title='hit'</script>{{7*7}}"
 EVALUATION = EvaluationOptions(reference="answer", metrics="exact_match", group_by="answer")

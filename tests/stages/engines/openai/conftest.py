@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.chat_server import ASK, KEY, PATH, is_trial, says
-from tests.support.harness import Harness
+from tests.support.models.harness import Harness
 
 
 @pytest.fixture

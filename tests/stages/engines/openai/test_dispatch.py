@@ -11,8 +11,8 @@ from pipeline.errors import RunFailedError
 from stages.core.errors import UsageError
 from stages.io.outage import OutageError
 from tests.support.chat_server import ASK, PATH, is_trial, refuses, says
-from tests.support.echo import questions, stored
-from tests.support.harness import Harness, make_config
+from tests.support.jobs.echo import questions, stored
+from tests.support.models.harness import Harness, make_config
 from tests.support.servers import in_turn, status
 
 NO_CREDIT = refuses(400, "Your credit balance is too low to access the API.", type="invalid_request_error")

@@ -13,9 +13,9 @@ from PIL import Image
 
 from stages.core.errors import UsageError
 from tests.support.chat_server import ASK, KEY, PATH, says
-from tests.support.chats import PHOTOS, encoded, picture, turn
 from tests.support.command import invoke
-from tests.support.echo import manifest, stored, write_jsonl
+from tests.support.jobs.echo import manifest, stored, write_jsonl
+from tests.support.models.chats import PHOTOS, encoded, picture, turn
 from tests.support.processes import panscan
 from tests.support.servers import in_turn, status
 

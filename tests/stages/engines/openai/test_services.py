@@ -5,8 +5,8 @@ import pytest
 import pipeline
 from stages.core.errors import UsageError
 from tests.support.chat_server import ASK, PATH, answers, refuses, says
-from tests.support.echo import stored, write_jsonl
-from tests.support.harness import make_config
+from tests.support.jobs.echo import stored, write_jsonl
+from tests.support.models.harness import make_config
 from tests.support.servers import in_turn
 
 

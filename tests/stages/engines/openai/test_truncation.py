@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.chat_server import PATH, says
-from tests.support.chats import turn
+from tests.support.models.chats import turn
 from tests.support.servers import status
 
 CONTEXT = 1024

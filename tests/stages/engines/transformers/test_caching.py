@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import oracle
-from tests.support.chats import as_row, encoded, image, picture, turn
-from tests.support.harness import Harness, composed, fetched
+from tests.support.models import oracle
+from tests.support.models.chats import as_row, encoded, image, picture, turn
+from tests.support.models.harness import Harness, composed, fetched
 
 FAST_FAMILIES = ["gemma3", "idefics3", "llava", "qwen2.5-vl", "qwen3-vl"]
 QUESTIONS = ["what is this", "count the red cat", "describe the left page"]

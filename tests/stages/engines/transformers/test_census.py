@@ -6,21 +6,22 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from stages.engines.transformers.model.anatomy import Reach
-from tests.support import architectures, oracle
-from tests.support.census import examine
-from tests.support.chats import image, picture, turn
-from tests.support.harness import make_config
+from stages.engines.transformers.attention.layer_specs import AttentionWindow
+from tests.support import architectures
+from tests.support.models import oracle
+from tests.support.models.census import examine
+from tests.support.models.chats import image, picture, turn
+from tests.support.models.harness import make_config
 
 pytestmark = pytest.mark.long
 
 MECHANISMS = {
-    "gemma4": {"sliding windows", "two-way spans", "shared keys", "mixed shapes", "whole-row images"},
+    "gemma4": {"sliding windows", "bidirectional spans", "shared keys", "mixed shapes", "whole-row images"},
     "llama4": {"chunked windows", "experts"},
     "qwen3_5_moe": {"row states", "experts"},
     "lfm2_vl": {"row states"},  # of convolutions alone
-    "paligemma": {"soft cap", "two-way spans"},  # over the whole prompt
-    "molmo2": {"two-way spans"},  # across the text between images
+    "paligemma": {"soft cap", "bidirectional spans"},  # over the whole prompt
+    "molmo2": {"bidirectional spans"},  # across the text between images
     "hy_v4_vl": {"sparse attention"},  # with sinks
     "qwen4_exp": {"sparse attention", "row states"},  # whose first state is not zero
     "inkling2": {"position bias"},
@@ -44,11 +45,11 @@ def test_what_the_fast_path_cannot_serve_is_equal_too_and_says_why(checkpoint):
 
 
 def test_the_census_catches_a_window_that_is_wrong_only_in_long_rows(checkpoint, monkeypatch):
-    def one_short(self, index, *rest, ranges=Reach.ranges):
+    def one_short(self, index, *rest, ranges=AttentionWindow.ranges):
         starts, *others = ranges(self, index, *rest)
         return [starts + (index > 40) * bool(self.window), *others]
 
-    monkeypatch.setattr(Reach, "ranges", one_short)
+    monkeypatch.setattr(AttentionWindow, "ranges", one_short)
     with pytest.raises(AssertionError, match="differ"):
         examine("gemma3", checkpoint("gemma3"))
 

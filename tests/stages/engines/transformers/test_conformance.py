@@ -7,11 +7,12 @@ from PIL import Image
 
 from stages.core.errors import UsageError
 from stages.engines.transformers.model import tiles
-from stages.engines.transformers.processing import preprocess, template
-from tests.support import families, oracle
-from tests.support.chats import PHOTOS, as_row, generated_chats, image, picture, turn
-from tests.support.families import GRANITE, SMOLVLM
-from tests.support.harness import Harness
+from stages.engines.transformers.preprocess import template
+from stages.engines.transformers.preprocess.processor import Preprocess
+from tests.support.models import families, oracle
+from tests.support.models.chats import PHOTOS, as_row, generated_chats, image, picture, turn
+from tests.support.models.families import GRANITE, SMOLVLM
+from tests.support.models.harness import Harness
 
 FAST = ["gemma3", "idefics3", "llava", "llava-next", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
 REAL = [SMOLVLM, GRANITE]
@@ -108,7 +109,7 @@ class TestTheSuiteCatches:
 
     def test_a_doubled_bos(self, checkpoint, monkeypatch):
         harness = small(checkpoint("gemma3"))
-        processor = next(stage for stage in harness.stages if isinstance(stage, preprocess.Preprocess))._processor
+        processor = next(stage for stage in harness.stages if isinstance(stage, Preprocess))._processor
         call = type(processor).__call__
 
         def tokenizer_adds_one_too(self, **arguments):
@@ -120,13 +121,13 @@ class TestTheSuiteCatches:
 
     def test_a_doubled_image_delimiter(self, checkpoint, monkeypatch):
         harness = small(checkpoint("idefics3"))
-        step, delimiter = preprocess.Preprocess._image_step, "<fake_token_around_image>"
+        step, delimiter = Preprocess._image_step, "<fake_token_around_image>"
 
         def doubled(*arguments):
             outputs, (placeholder,) = step(*arguments)
             return outputs, [placeholder + delimiter]
 
-        monkeypatch.setattr(preprocess.Preprocess, "_image_step", doubled)
+        monkeypatch.setattr(Preprocess, "_image_step", doubled)
         with pytest.raises(AssertionError, match=r"At index|contains one more item"):
             check_inputs(harness, generated_chats(4))
 
@@ -138,7 +139,7 @@ class TestTheSuiteCatches:
             check_inputs(harness, generated_chats(1))
 
     def test_crops_with_no_placeholders(self, checkpoint, monkeypatch):
-        monkeypatch.setattr(preprocess, "announce_crops", lambda prompt, *_: prompt)
+        monkeypatch.setattr(f"{Preprocess.__module__}.announce_crops", lambda prompt, *_: prompt)
         with pytest.raises(AssertionError, match="processor_refused"):
             check_gemma_crops(checkpoint("gemma3"))
 

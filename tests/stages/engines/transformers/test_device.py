@@ -8,15 +8,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 
 from stages.engines.options import EngineOptions
-from stages.engines.transformers.batching import continuous, cuda_graphs, eligibility
-from stages.engines.transformers.model import cpu_kernels
+from stages.engines.transformers.kernels import cpu_kernels
 from stages.engines.transformers.model.loading import choose_dtype
 from stages.engines.transformers.model.memory_budget import MemoryBudget
 from stages.engines.transformers.model.vision import Vision, _Batch
-from tests.support import oracle
-from tests.support.agreement import check_against_generate, with_layers
-from tests.support.chats import as_row, generated_chats, image, picture, turn
-from tests.support.harness import Harness, completions
+from stages.engines.transformers.scheduler import continuous, cuda_graphs, eligibility
+from tests.support.models import oracle
+from tests.support.models.agreement import check_against_generate, with_layers
+from tests.support.models.chats import as_row, generated_chats, image, picture, turn
+from tests.support.models.harness import Harness, completions
 
 LIMITS = [9, 3, 14, 5, 12, 7]
 SMALL_CACHE = {"kv_cache_gb": 0.002}
@@ -49,7 +49,7 @@ def plain_attend(query, output, pages, table, slots, index, ranges, edges, most_
 @pytest.fixture
 def like_a_gpu(monkeypatch):
     """Takes the GPU's branches. Returns the kernels' module."""
-    kernels = pytest.importorskip("stages.engines.transformers.model.triton_kernels")
+    kernels = pytest.importorskip("stages.engines.transformers.kernels.triton_kernels")
     monkeypatch.setattr(kernels, "store", plain_store)
     monkeypatch.setattr(kernels, "attend", plain_attend)
     monkeypatch.setattr(cpu_kernels, "_onednn_wins", lambda *_: False)
@@ -82,9 +82,9 @@ def test_the_kernel_verifies_drafts_as_singles(checkpoint, like_a_gpu):
     expected = [oracle.completion(name, oracle.inputs(name, chat), 30) for chat in CHATS[:3]]
     records = with_layers([harness.record(as_row(chat), str(n)) for n, chat in enumerate(CHATS[:3])], expected)
     assert completions(harness.answer(records)) == expected
-    readings = harness.meter.take()
-    assert readings.notices == []
-    assert readings.counts["drafted_tokens"] > readings.counts["accepted_tokens"] > 20
+    metrics = harness.meter.take()
+    assert metrics.notices == []
+    assert metrics.counts["drafted_tokens"] > metrics.counts["accepted_tokens"] > 20
 
 
 def test_each_bucket_of_rows_has_a_graph_and_its_spare_rows_hold_the_filler():
@@ -102,8 +102,8 @@ def test_each_bucket_of_rows_has_a_graph_and_its_spare_rows_hold_the_filler():
 
 def test_a_graph_that_differs_from_the_eager_step_is_dropped_with_a_warning(checkpoint, like_a_gpu, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "capture_for", lambda _: lambda step, inputs: step(inputs) or (lambda: None))
-    readings = check_against_generate(checkpoint("gemma3"), CHATS[:6], LIMITS, SMALL_CACHE)
-    assert "without a CUDA graph" in readings.notices[0]
+    metrics = check_against_generate(checkpoint("gemma3"), CHATS[:6], LIMITS, SMALL_CACHE)
+    assert "without a CUDA graph" in metrics.notices[0]
 
 
 @pytest.mark.parametrize("fault", ["differs", "no C compiler"])
@@ -174,5 +174,5 @@ def test_bfloat16_weights_are_prepacked_too(checkpoint, monkeypatch):
 
 def test_tiles_that_are_encoded_side_by_side_reach_their_own_rows(checkpoint, monkeypatch):
     monkeypatch.setattr(Vision, "_batches", lambda _, wanted: [_Batch(request, [tile]) for request, tile in wanted])
-    readings = check_against_generate(checkpoint("idefics3"), generated_chats(6), LIMITS, {"engine_threads": 2})
-    assert readings.counts["tiles_encoded"] > 10
+    metrics = check_against_generate(checkpoint("idefics3"), generated_chats(6), LIMITS, {"engine_threads": 2})
+    assert metrics.counts["tiles_encoded"] > 10

@@ -11,15 +11,15 @@ from PIL import Image
 from stages.core.errors import RowError
 from stages.core.request import Candidate
 from stages.engines.transformers import engine as engine_module
-from stages.engines.transformers.batching import continuous
-from stages.engines.transformers.batching.runner import Runner
-from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE
-from stages.engines.transformers.model.anatomy import UnsupportedError
-from tests.support import oracle
-from tests.support.agreement import check_against_generate
-from tests.support.chats import PHOTOS, as_row, generated_chats, image, picture, turn
-from tests.support.families import SMOLVLM
-from tests.support.harness import Harness, completions
+from stages.engines.transformers.attention.layer_specs import UnsupportedError
+from stages.engines.transformers.scheduler import continuous
+from stages.engines.transformers.scheduler.runner import Runner
+from stages.engines.transformers.scheduler.scheduler import CPU_PACE, GPU_PACE
+from tests.support.models import oracle
+from tests.support.models.agreement import check_against_generate
+from tests.support.models.chats import PHOTOS, as_row, generated_chats, image, picture, turn
+from tests.support.models.families import SMOLVLM
+from tests.support.models.harness import Harness, completions
 
 CHAT = [turn("user", image(picture(1)), "what is this")]
 
@@ -47,8 +47,8 @@ def no_fast_path(monkeypatch):
 
 def test_gemma_rows_that_arrive_mid_decode_get_the_tokens_of_generate(checkpoint, prefills_mid_decode):
     limits = [40, 3, 17, 1, 25, 60, 9, 30]
-    readings = check_against_generate(checkpoint("gemma3"), generated_chats(8), limits, {"max_batch": 3})
-    assert readings.notices == []
+    metrics = check_against_generate(checkpoint("gemma3"), generated_chats(8), limits, {"max_batch": 3})
+    assert metrics.notices == []
     assert len(prefills_mid_decode) >= 4
 
 
@@ -57,8 +57,8 @@ def test_rows_that_outgrow_the_cache_are_preempted_and_keep_their_tokens(checkpo
     monkeypatch.setattr(continuous, "pace_for", lambda _: pace)
     chats = [[turn("user", image(picture(seed)), "what")] for seed in range(5)]
     # This checkpoint has a repetition penalty, and positions on several axes.
-    readings = check_against_generate(checkpoint("qwen2.5-vl"), chats, [70] * 5, {"kv_cache_gb": 0.00013})
-    assert readings.counts["rows_preempted"] >= 2
+    metrics = check_against_generate(checkpoint("qwen2.5-vl"), chats, [70] * 5, {"kv_cache_gb": 0.00013})
+    assert metrics.counts["rows_preempted"] >= 2
 
 
 def test_an_image_token_in_a_reply_takes_no_features_from_a_row_that_joins(checkpoint):
@@ -92,14 +92,14 @@ def test_smolvlm_rows_that_arrive_mid_decode_get_the_tokens_of_generate(prefills
             turn("user", "Sum it up."),
         ],
     ]
-    readings = check_against_generate(SMOLVLM, chats, [40, 4, 12, 16], {"max_batch": 2}, do_image_splitting=False)
-    assert readings.notices == []
+    metrics = check_against_generate(SMOLVLM, chats, [40, 4, 12, 16], {"max_batch": 2}, do_image_splitting=False)
+    assert metrics.notices == []
     assert prefills_mid_decode
 
 
 def test_the_fallback_gets_the_tokens_of_generate_and_says_that_it_ran(checkpoint, no_fast_path):
-    readings = check_against_generate(checkpoint("gemma3"), generated_chats(12), [12, 3, 20] * 4, {})
-    assert "through `generate`" in readings.notices[0]
+    metrics = check_against_generate(checkpoint("gemma3"), generated_chats(12), [12, 3, 20] * 4, {})
+    assert "through `generate`" in metrics.notices[0]
 
 
 def test_on_a_slow_device_rows_end_while_others_still_wait_for_their_prefill(checkpoint, monkeypatch):
@@ -123,9 +123,9 @@ def test_on_a_slow_device_rows_end_while_others_still_wait_for_their_prefill(che
     monkeypatch.setattr(continuous, "monotonic", lambda: 20 * len(ended))
     monkeypatch.setattr(continuous, "pace_for", lambda _: CPU_PACE)
     chats = [[turn("user", "cat " * n)] for n in range(1, 7)]
-    readings = check_against_generate(checkpoint("gemma3"), chats, limits, {})
+    metrics = check_against_generate(checkpoint("gemma3"), chats, limits, {})
     assert ended == [0, 0, 2, 2, 4, 4]
-    assert "steps_with_full_kv_cache" not in readings.counts
+    assert "steps_with_full_kv_cache" not in metrics.counts
 
 
 def test_the_image_matters_to_the_small_gemma(checkpoint):

@@ -8,15 +8,16 @@ import torch
 
 from stages.core.meter import Meter
 from stages.engines.options import EngineOptions
-from stages.engines.transformers.batching import next_token
-from stages.engines.transformers.batching.drafts import Drafter
-from stages.engines.transformers.batching.runner import Runner
-from stages.engines.transformers.model import fused_attention, triton_kernels
-from stages.engines.transformers.model.quantization import QuantizedLinear
-from tests.support import oracle
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.fake_cuda import FakeGpu
-from tests.support.harness import Harness
+from stages.engines.transformers.attention import fused_attention
+from stages.engines.transformers.kernels import triton_kernels
+from stages.engines.transformers.kernels.quantization import QuantizedLinear
+from stages.engines.transformers.scheduler import next_token
+from stages.engines.transformers.scheduler.drafts import Drafter
+from stages.engines.transformers.scheduler.runner import Runner
+from tests.support.models import oracle
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.fake_cuda import FakeGpu
+from tests.support.models.harness import Harness
 
 pytestmark = [
     pytest.mark.long,

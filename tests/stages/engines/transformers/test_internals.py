@@ -5,8 +5,8 @@ import torch
 import transformers as tf
 
 from stages.engines.transformers import internals
-from tests.support import families, oracle
-from tests.support.chats import image, picture, turn
+from tests.support.models import families, oracle
+from tests.support.models.chats import image, picture, turn
 
 FAMILIES = ["gemma3", "idefics3", "llava", "qwen3-vl"]
 CHAT = [turn("user", "see", image(picture(1)), "what")]

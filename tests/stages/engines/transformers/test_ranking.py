@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import oracle
-from tests.support.chats import encoded, image, picture, turn
-from tests.support.families import SMOLVLM
-from tests.support.harness import Harness
+from tests.support.models import oracle
+from tests.support.models.chats import encoded, image, picture, turn
+from tests.support.models.families import SMOLVLM
+from tests.support.models.harness import Harness
 
 
 @pytest.mark.parametrize(

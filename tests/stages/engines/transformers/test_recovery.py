@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from stages.engines.base import EngineDiedError
-from stages.engines.transformers.batching import continuous, fallback, memory_pressure
-from stages.engines.transformers.batching.fallback import PaddedBatches
-from stages.engines.transformers.batching.runner import Runner
-from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE
-from stages.engines.transformers.model.anatomy import UnsupportedError
+from stages.engines.transformers import fallback
+from stages.engines.transformers.attention.layer_specs import UnsupportedError
+from stages.engines.transformers.fallback import PaddedBatches
 from stages.engines.transformers.model.vision import Vision
-from tests.support.agreement import check_against_generate
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.harness import Harness
+from stages.engines.transformers.scheduler import continuous, memory_pressure
+from stages.engines.transformers.scheduler.runner import Runner
+from stages.engines.transformers.scheduler.scheduler import CPU_PACE, GPU_PACE
+from tests.support.models.agreement import check_against_generate
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.harness import Harness
 
 CHATS = [[turn("user", image(picture(n)), "red cat " * 9 * n + "what")] for n in range(6)]
 LIMITS = [9, 3, 14, 5, 12, 7]

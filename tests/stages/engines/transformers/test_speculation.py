@@ -8,15 +8,15 @@ from reportlab.pdfgen.canvas import Canvas
 
 from stages.core.generation import GenerationOptions
 from stages.core.request import Request
-from stages.engines.transformers.batching import continuous
-from stages.engines.transformers.batching.drafts import Drafter
-from stages.engines.transformers.batching.scheduler import CPU_PACE, GPU_PACE, Piece
-from stages.engines.transformers.batching.sequence import Sequence
-from tests.support import oracle
-from tests.support.agreement import with_layers
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.families import SMOLVLM
-from tests.support.harness import Harness, completions
+from stages.engines.transformers.scheduler import continuous
+from stages.engines.transformers.scheduler.drafts import Drafter
+from stages.engines.transformers.scheduler.scheduler import CPU_PACE, GPU_PACE, ScheduledChunk
+from stages.engines.transformers.scheduler.sequence import Sequence
+from tests.support.models import oracle
+from tests.support.models.agreement import with_layers
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.families import SMOLVLM
+from tests.support.models.harness import Harness, completions
 
 CHATS = [[turn("user", image(picture(seed)), "red cat " * seed + "what")] for seed in range(4)]
 LENGTH = 60
@@ -56,7 +56,7 @@ def drafts_for(drafter, replies, layer, most=256):
         sequence = Sequence(Request("", [1], GenerationOptions(max_new_tokens=999), text_layer=layer), tokens=[])
         for token in reply:
             sequence.tokens.append(token)
-            piece = Piece(sequence, 0, len(sequence.tokens), len(sequence.tokens) + 1, True)
+            piece = ScheduledChunk(sequence, 0, len(sequence.tokens), len(sequence.tokens) + 1, True)
             drafter.drafts([piece], most)
         pieces.append(piece)
     return list(drafter.drafts(pieces, most).values())

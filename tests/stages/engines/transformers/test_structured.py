@@ -7,10 +7,10 @@ import pytest
 
 from pipeline.config.loading import load_config
 from stages.core.errors import UsageError
-from tests.support import oracle
-from tests.support.chats import PHOTOS, as_row, generated_chats, turn
-from tests.support.families import SMOLVLM
-from tests.support.harness import Harness, completions
+from tests.support.models import oracle
+from tests.support.models.chats import PHOTOS, as_row, generated_chats, turn
+from tests.support.models.families import SMOLVLM
+from tests.support.models.harness import Harness, completions
 
 TAGS = load_config([str(PHOTOS.parent.parent / "configs/tagging.yaml")]).generation.json_schema
 NESTED = {

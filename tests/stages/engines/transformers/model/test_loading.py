@@ -7,8 +7,8 @@ from transformers import core_model_loading
 from stages.core.meter import Meter
 from stages.engines.checkpoint import Checkpoint
 from stages.engines.transformers.model.loading import choose_dtype, load_model
-from tests.support import oracle
-from tests.support.harness import Harness
+from tests.support.models import oracle
+from tests.support.models.harness import Harness
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from stages.core.errors import UsageError
-from tests.support import oracle
-from tests.support.chats import as_row, image, picture, turn
-from tests.support.echo import write_jsonl
-from tests.support.harness import Harness, completions, make_config
+from tests.support.jobs.echo import write_jsonl
+from tests.support.models import oracle
+from tests.support.models.chats import as_row, image, picture, turn
+from tests.support.models.harness import Harness, completions, make_config
 
 CHAT = [turn("user", image(picture(1)), "what is this")]
 

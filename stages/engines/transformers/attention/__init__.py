@@ -1,0 +1,1 @@
+"""Attention over the KV cache, and where it enters the model."""

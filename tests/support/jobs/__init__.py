@@ -1,0 +1,1 @@
+"""Jobs whose replies a test knows in advance."""

@@ -1,0 +1,148 @@
+"""Runs on the local executor whose writes come in a fixed order, so that a test can step in between any two."""
+
+import re
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+
+from pipeline.execute import choosing, local, writing
+from pipeline.execute.execution import Execution
+from pipeline.execute.resources import plan_local
+from pipeline.results.reading import consistently, open_outputs
+from pipeline.run import run_as
+from pipeline.store.files import LOCKS, Output
+from pipeline.store.schema import SCHEMAS
+from stages.core.errors import RowError
+from tests.support.jobs.echo import Echo, EchoWorker, echo_config
+
+_serial = count()
+_UNSEEN = re.compile(r"^\.index/|^\.staging/|(^|/)runs/|empty\.parquet$")
+
+
+class Killed(BaseException):
+    pass
+
+
+def run_local(
+    folder,
+    path,
+    overwrite=False,
+    failing=(),
+    after_commit=lambda: None,
+    generated=None,
+    worker_type=EchoWorker,
+    redo=None,
+    numbered=True,
+    **sections,
+):
+    """`numbered` replies all differ. Each goes to `generated`. Rows with `failing` ids meet a server that is down."""
+
+    class Numbered(Echo):
+        async def __call__(self, record):
+            if record.id in failing:
+                raise RowError("http_503", "the server is down", retryable=True)
+            await super().__call__(record)
+            record.reply = replace(record.reply, text=record.reply.text + f" #{next(_serial)}" * numbered)
+            (generated if generated is not None else []).append(record.reply.text)
+
+    class NumberedWorker(worker_type):
+        def engine(self, plan, meter):
+            return Numbered()
+
+        def count_gpus(self, meter):
+            return 0
+
+    def note_written(execution, written, note=Execution.note_written):
+        note(execution, written)
+        after_commit()
+
+    def with_no_log(execution):
+        execution.run.log.unlink()
+        return local.run_locally(execution)
+
+    with (
+        patch.dict(choosing._EXECUTORS, {"local": with_no_log}, clear=True),
+        patch.object(choosing, "_crash_in", lambda *_: None),  # or the run after a kill would go to Ray
+        patch.object(local, "plan_local", _one_row_at_a_time),
+        patch.object(Execution, "note_written", note_written),
+        patch.object(writing, "_PART_ROWS", 2),
+    ):
+        return run_as(NumberedWorker, echo_config(folder, path, **sections), overwrite, redo)
+
+
+def _one_row_at_a_time(*given):
+    plan = plan_local(*given)
+    return replace(plan, engine=replace(plan.engine, calls=1))
+
+
+@contextmanager
+def before_each_write(action, visible=False):
+    """Calls `action` before each file that a run writes, moves or removes, or only each that readers go by."""
+
+    def watched(change):
+        def method(self, name, *rest):
+            is_wanted = not (visible and _UNSEEN.search(rest[0] if rest else name))
+            if self.lease and is_wanted and (change.__name__ != "remove" or self.exists(name)):
+                action()
+            return change(self, name, *rest)
+
+        return wraps(change)(method)
+
+    with patch.multiple(Output, **{name: watched(getattr(Output, name)) for name in ("writing", "move", "remove")}):
+        yield
+
+
+@contextmanager
+def killed_at(step, output, visible=False):
+    """As by SIGKILL: from this step on, nothing is written, not even to clean up. Yields a list, filled if it was."""
+    steps, deaths, dead = count(), [], []
+
+    def stay_dead():
+        if dead:
+            raise Killed
+
+    def maybe_die():
+        dead.extend([True] * (next(steps) >= step))
+        stay_dead()
+
+    try:
+        with before_each_write(stay_dead), before_each_write(maybe_die, visible):
+            yield deaths
+    except Killed:
+        deaths.append(step)
+        for locks in list(Path(output).rglob(LOCKS)):  # the process lives on here, so its leases would too
+            shutil.rmtree(locks, ignore_errors=True)
+
+
+def starting_from(output):
+    """Counts from 0. Each time, the output is again as it was at first."""
+    shutil.copytree(output, kept := f"{output}-at-first")
+    for number in count():
+        yield number
+        shutil.rmtree(output)
+        shutil.copytree(kept, output)
+
+
+def on_disk(output, folder="data"):
+    """Every row of a folder's parquet files, as a bare reader sees them."""
+    return [row for part in sorted(Path(output, folder).glob("*.parquet")) for row in pq.read_table(part).to_pylist()]
+
+
+def as_read(output):
+    """The rows of each folder, as panscan's commands see them."""
+
+    def read(results):
+        statuses = {"data": "result", "errors": "error", "replaced": "replaced"}
+        return {folder: list(results.scan(status, SCHEMAS[status].names)) for folder, status in statuses.items()}
+
+    return consistently([open_outputs(str(output))], read)
+
+
+def responses(rows):
+    return sorted(row["response"] for row in rows)

@@ -1,0 +1,1 @@
+"""Small models, their chats, and the oracle."""
