@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest
 IN_PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
-.PHONY: install demo test test-models test-all test-oldest census gpu-check lint
+.PHONY: install demo test test-models test-all test-infra test-oldest census gpu-check lint
 
 install: .venv/installed
 
@@ -27,6 +27,15 @@ test-models: install
 
 test-all: install
 	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)
+
+# As root, on Debian. Each part is installed with the network, and tested with none: make test-infra PARTS="slurm stores"
+PARTS ?= $(basename $(notdir $(wildcard tests/infra/install/*.sh)))
+export INFRA ?= $(CURDIR)/.venv/infra
+test-infra: install
+	mkdir -p $(INFRA)
+	for part in $(PARTS); do PATH=$(CURDIR)/$(BIN):$$PATH tests/infra/install/$$part.sh || exit; done
+	PATH=$(CURDIR)/$(BIN):$$PATH HF_HUB_OFFLINE=1 unshare --net --mount sh -c 'ip link set lo up && exec "$$@"' - \
+		python -m pytest $(PARTS:%=tests/infra/test_%.py) $(ARGS)
 
 # The tests that touch transformers, on the oldest release that pyproject.toml accepts.
 test-oldest: install

@@ -1,0 +1,1 @@
+"""Runs on real parts: servers, schedulers and several hosts. `make test-infra` installs them and runs these."""
