@@ -59,7 +59,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=4000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--block-rows", type=int, default=32, help="by default, as on a cluster with GPUs")
     arguments = parser.parse_args()
     cores = len(os.sched_getaffinity(0))
     rates: dict[str, list[float]] = {"panscan": [], "bare loop": [], "bare loop, stopping at uint8": []}
@@ -74,7 +73,7 @@ def main() -> None:
                 "prompt": {"user": PROMPT},
                 "model": {"name": model},
                 "output": {"path": f"{name}/out-{number}"},
-                "resources": pools | {"block_rows": arguments.block_rows},
+                "resources": pools,
             }
             timing = timed_run(Config.model_validate(settings), NoEngineWorker)
             rates["panscan"].append(len(paths) / timing.seconds)

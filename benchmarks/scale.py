@@ -106,11 +106,10 @@ def first_result(folder: Path, environment: dict[str, str], rows: int) -> None:
 
 
 def driver(folder: Path, environment: dict[str, str], rows: int) -> None:
-    for count, block_rows in ((20_000, 32), (100_000, 1024), (rows // 5, 1024)):
-        source, name = write_rows(folder / "driver.jsonl", 0, count), f"driver-{count}"
-        run = job(folder, environment, source, name, f"resources.block_rows={block_rows}")
+    for count in (rows // 100, rows // 10):
+        run = job(folder, environment, write_rows(folder / "driver.jsonl", 0, count), f"driver-{count}")
         each = (run.cpu - run.cpu_at_first_result) / count * 1e6
-        print(f"{count:,} rows, {block_rows} a block: {run.seconds:.0f} s, {run.driver_mb:.0f} MB, {each:.1f} µs a row")
+        print(f"{count:,} rows: {run.seconds:.0f} s, {run.driver_mb:.0f} MB, {each:.1f} µs a row")
 
 
 def pretend_done(given: list[str], number: int) -> None:

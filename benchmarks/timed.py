@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pipeline import Config
-from pipeline.execute.block import Block
+from pipeline.execute.flow.block import Block
 from pipeline.execute.resources import ResourcePlan
 from pipeline.execute.step import Pass
 from pipeline.execute.worker import DropPixels, Worker
@@ -39,13 +39,13 @@ class Timing:
 class GatedPass(Pass):
     """For pools of a set size."""
 
-    def read(self, work: Work, block_rows: int) -> Iterator[Block]:
+    def read(self, work: Work, sizes: Iterator[int]) -> Iterator[Block]:
         gate, pools = Path(os.environ[_GATE]), next(iter(self.steps.values())).worker.engine_settings.resources
         actors = sum(size or 1 for size in (pools.fetch_actors, pools.cpu_actors, pools.engine_actors))
         while len(list(gate.glob("ready-*"))) < actors:
             time.sleep(0.02)
         (gate / f"opened-{time.time()}").touch()
-        return super().read(work, block_rows)
+        return super().read(work, sizes)
 
 
 class GatedWorker(Worker):

@@ -131,14 +131,13 @@ class Session:
         self._loop = self._loop or self._stack.enter_context(local_loop(Meter()))
         runner, own = self._loop.runner, zip(configs, steps.steps.values(), strict=True)
         placed = Pass({s.name: replace(s, resources=plan_here(s.worker, c.config.pools, runner.meter)) for c, s in own})
-        runner.load_stages(placed)
-        runner.load_engines(placed)
+        runner.load(placed)
         return placed
 
     def _answers(self, table: InMemory, rows: Iterator[ActiveRow], count: int, steps: Pass) -> list[dict[str, Any]]:
         assert self._loop
         local = self._loop
-        local.loop.run(local.runner.forget_files())
+        local.loop.run(local.runner.feed.forget_files())
         answers: list[dict[str, Any]] = [{}] * count
         numbers: dict[int, int] = {}  # of the rows in flight, by their identities
 

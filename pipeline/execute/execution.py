@@ -13,7 +13,7 @@ from pipeline.execute.row import ActiveRow
 from pipeline.execute.run_state import RunState
 from pipeline.execute.step import Pass
 from pipeline.execute.worker import Worker
-from pipeline.execute.writing import PartBuffer, PartWriter, Written
+from pipeline.execute.writing import PartWriter, Written
 from pipeline.plan.work import Work
 from pipeline.store.files import OutputOptions
 from stages.core.meter import Meter, Metrics
@@ -60,9 +60,6 @@ class Execution:
     @property
     def todo(self) -> int:
         return sum(self.run.plan.steps[name].todo for name in self.names)
-
-    def buffer(self, block_rows: int) -> PartBuffer:
-        return PartBuffer(self.run.part_names, block_rows)
 
     def start(self, plan: ResourcePlan) -> None:
         """Says what is about to run."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,21 @@ from PIL import Image
 
 from pipeline.errors import best_effort
 from pipeline.execute.execution import Execution, counted
+from pipeline.execute.flow.feed import Feed
+from pipeline.execute.flow.runner import Runner
 from pipeline.execute.progress.watchdog import HungError, Watchdog, progress_of
-from pipeline.execute.resources import Node, ResourceOptions, ResourcePlan, plan_local
+from pipeline.execute.resources import FEWEST_BLOCK_ROWS, Node, ResourceOptions, ResourcePlan, plan_local
 from pipeline.execute.row import ActiveRow
-from pipeline.execute.runner import Runner
 from pipeline.execute.step import Pass
 from pipeline.execute.worker import Worker
 from pipeline.execute.writing import PartBuffer
 from pipeline.plan.work import Work
 from stages.core.meter import Meter
+from stages.core.units import MIB
 from stages.io.event_loop import BackgroundLoop
 
 _POLL_SECONDS = 0.2
-_GROUPED_ROWS = 8  # rows that share an image are read together, as for a block of this size
+_READ_BYTES = 16 * MIB
 
 
 def plan_here(worker: Worker, resources: ResourceOptions, meter: Meter) -> ResourcePlan:
@@ -50,12 +52,11 @@ class LocalLoop:
         tick: Callable[[], None] = lambda: None,
     ) -> None:
         """`take` gets every row that ends, even if the loop fails. `tick` is called several times a second."""
-        most = max(step.resources.engine.calls for step in steps.steps.values() if step.resources)
-        status = self.runner.meter.status
+        runner, most, status = self.runner, steps.resources.prepared.rows, self.runner.meter.status
 
         def start(count: int) -> Future[list[Future[ActiveRow]]]:
-            return self.runner.thread.submit(
-                lambda: [self.loop.submit(self._process(steps, row)) for row in islice(rows, count)]
+            return runner.feed.thread.submit(
+                lambda: [self.loop.submit(runner.process(steps, row)) for row in _first(rows, count)]
             )
 
         running: set[Future[Any]] = {reading := start(most)}
@@ -70,7 +71,8 @@ class LocalLoop:
                     running.update(reading.result())
                     more = bool(reading.result())
                 take([row.result() for row in done if row is not reading])
-                if more and reading not in running and (room := most + status.stragglers - len(running)) > 0:
+                room = most + status.stragglers - len(running)
+                if more and reading not in running and room > 0 and not (running and runner.is_full(steps)):
                     running.add(reading := start(room))
                 tick()
         except BaseException:
@@ -80,25 +82,23 @@ class LocalLoop:
                 future.cancel()
             raise
 
-    async def _process(self, steps: Pass, row: ActiveRow) -> ActiveRow:
-        runner, status = self.runner, self.runner.meter.status
-        await runner.fetch(steps, row)
-        if not row.has_ended:
-            await runner.in_thread(runner.prepare, steps, row)
-        status.rows += 1
-        try:
-            await runner.finish(steps, row)
-        finally:
-            status.rows, status.progress = status.rows - 1, status.progress + 1
-        return row
+
+def _first(rows: Iterator[ActiveRow], count: int) -> Iterator[ActiveRow]:
+    """Fewer, if they bring large images with them."""
+    size = 0
+    for row in islice(rows, count):
+        size += row.size
+        yield row
+        if size >= _READ_BYTES:
+            return
 
 
 @contextmanager
 def local_loop(meter: Meter) -> Iterator[LocalLoop]:
-    runner = Runner(meter)
+    runner = Runner(Feed(meter))
 
     def close(_kind: type | None, error: BaseException | None, _traceback: object) -> None:
-        runner.thread.shutdown(not isinstance(error, HungError), cancel_futures=True)
+        runner.feed.thread.shutdown(not isinstance(error, HungError), cancel_futures=True)
         loop.cancel_all()
         if not isinstance(error, HungError):  # it would wait for the thread that hangs
             # After a CUDA fault, freeing the GPU's memory fails too, and that must not hide the fault.
@@ -115,10 +115,10 @@ def run_locally(execution: Execution) -> ResourcePlan:
     meter, run = execution.meter, execution.run
     steps = execution.steps.placed(plan := plan_here(execution.lead, execution.options.resources, meter))
     execution.start(plan)
-    buffer, watchdog = execution.buffer(block_rows=1), Watchdog(execution.options.resources.hang_minutes)
+    buffer, watchdog = PartBuffer(run.part_names), Watchdog(execution.options.resources.hang_minutes)
 
     def read(work: list[Work]) -> Iterator[ActiveRow]:
-        for block in (block for one in work for block in steps.read(one, _GROUPED_ROWS)):
+        for block in (block for one in work for block in steps.read(one, repeat(FEWEST_BLOCK_ROWS))):
             meter.spend("read", block.metrics.seconds["read"])
             yield from block.rows
 
@@ -140,8 +140,7 @@ def run_locally(execution: Execution) -> ResourcePlan:
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # decoding lifts Pillow's limit
         loop = stack.enter_context(local_loop(meter))
         if execution.eager:
-            loop.runner.load_stages(steps)
-            loop.runner.load_engines(steps)
+            loop.runner.load(steps)
         for work in execution.rounds():
             run.signals.defer()
             try:

@@ -1,17 +1,20 @@
 """Sizes the actor pools to the cluster, and refuses sizes with which Ray would wait for ever."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
 from stages.core.errors import UsageError
+from stages.core.units import GIB, MIB
 from stages.engines.options import EngineOptions
 
 _READER_CPUS = 0.25
 _LEAST_CPUS_PER_ACTOR = 0.2
-_ROWS_BEHIND_URLS = 4096  # in a fetch actor: a URL that hangs holds its block for minutes, while others go by
+FEWEST_BLOCK_ROWS = 8
+# In an engine. A URL that hangs holds its row and its block for minutes, while others go by.
+_ROWS_BEHIND_URLS, _BLOCKS_BEHIND_URLS = 4096, 256
 _CPU_ACTORS_PER_ENGINE = 8  # the most that a pool grows to by default
 
 _Count = Annotated[int, Field(ge=1)]
@@ -24,6 +27,7 @@ class ResourceOptions(EngineOptions):
     cpu_actors: _Size = None
     engine_actors: _Size = None
     block_rows: _Count | None = None
+    image_memory_gb: float | None = Field(None, gt=0)
     wait_minutes: float = Field(30, ge=0)
 
     @field_validator("cpu_actors", "engine_actors")
@@ -55,8 +59,16 @@ class Node:
 class Pool:
     actors: int  # at the start
     most: int
-    calls: int  # blocks that each actor works on at once
     cpus: float  # that each one reserves
+
+
+class Limit(NamedTuple):
+    """On what one engine's rows hold."""
+
+    rows: int
+    bytes: int
+    unsized_rows: int  # that are being fetched or prepared
+    first_guess: int  # at one's bytes
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,10 @@ class ResourcePlan:
     engine: Pool
     gpus_per_engine: float
     engine_threads: int
-    block_rows: int
+    fetched: Limit  # of image files
+    prepared: Limit  # of pixels
+    engine_blocks: int  # that each engine works on at once
+    block_rows: int | None  # None: by the job's pace
     engines_waiting: int  # for GPUs that the cluster does not have yet
     local: bool = False  # all in one process, so no pool can be resized
 
@@ -81,7 +96,7 @@ def plan_resources(
     options: ResourceOptions, nodes: list[Node], rows: int, can_grow: bool = False, has_urls: bool = False
 ) -> ResourcePlan:
     cpus, share = sum(node.cpus for node in nodes), gpus_per_engine(options, nodes)
-    block_rows = options.block_rows or (32 if share else 8)
+    block_rows = options.block_rows or FEWEST_BLOCK_ROWS
     blocks = math.ceil(rows / block_rows)
     hosts = [node for node in nodes if node.cpus] or nodes
     room = sum(_engines_on(node, share) for node in nodes) if share else len(hosts)
@@ -110,17 +125,21 @@ def plan_resources(
     each = 100 // math.ceil(actors / free) / 100  # even shares pack well on any node
     threads = 2 if share else int(min(node.cpus for node in hosts)) // math.ceil(most_engines / len(hosts))
     # A block leaves only with its slowest row, so the engine needs many more rows queued than it has slots.
-    calls = max(8, math.ceil(2 * options.batch_limit(gpu=share > 0) / block_rows))
+    fetched, prepared = _limits(options, share, preparing=max(64, 4 * math.ceil(most_workers / most_engines)))
+    behind_urls = min(_BLOCKS_BEHIND_URLS, blocks // most_engines) * has_urls
     return ResourcePlan(
         readers=readers,
         # A pool that grows may take every CPU, so readers then ask for none. Nor does an engine that has a GPU.
         reader_cpus=0 if (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
-        fetch=Pool(fetchers, fetchers, max(16, min(_ROWS_BEHIND_URLS // block_rows, 512, blocks) * has_urls), each),
-        cpu=Pool(workers, most_workers, 1, each),
-        engine=Pool(engines, most_engines, calls, 0 if share else each),
+        fetch=Pool(fetchers, fetchers, each),
+        cpu=Pool(workers, most_workers, each),
+        engine=Pool(engines, most_engines, 0 if share else each),
         gpus_per_engine=share,
         engine_threads=options.engine_threads or max(1, threads),
-        block_rows=block_rows,
+        fetched=fetched if has_urls else fetched._replace(rows=2 * prepared.rows),
+        prepared=prepared,
+        engine_blocks=max(8, math.ceil(prepared.rows / block_rows), behind_urls),
+        block_rows=options.block_rows,
         engines_waiting=max(0, engines - room) if share else 0,
     )
 
@@ -130,19 +149,32 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
     share = gpus_per_engine(options, [node])
     if share > node.gpus:
         raise UsageError(f"resources.gpus_per_engine is {share:g}, and this machine has {node.gpus:g} GPU(s)")
-    one = Pool(actors=1, most=1, calls=1, cpus=0)
+    one = Pool(actors=1, most=1, cpus=0)
+    fetched, prepared = _limits(options, share, preparing=2)
     return ResourcePlan(
         readers=1,
         reader_cpus=0,
         fetch=one,
         cpu=one,
-        engine=replace(one, calls=2 * options.batch_limit(gpu=share > 0)),  # a full batch, and as many queued
+        engine=one,
         gpus_per_engine=share,
         engine_threads=options.engine_threads or (2 if share else int(node.cpus)),
-        block_rows=1,
+        fetched=fetched,
+        prepared=prepared,
+        engine_blocks=0,
+        block_rows=None,
         engines_waiting=0,
         local=True,
     )
+
+
+def _limits(options: ResourceOptions, share: float, preparing: int) -> tuple[Limit, Limit]:
+    batch = options.max_batch or max(options.batch_limit(gpu=share > 0), options.concurrency)
+    rows = 2 * batch  # a full batch, and as many queued
+    size = int(GIB * (options.image_memory_gb or (10 * min(1, share) if share else 0.5)))
+    files, pixels = size // 5, size - size // 5
+    started = max(_ROWS_BEHIND_URLS, 2 * rows)
+    return Limit(started, files, started, 2 * MIB), Limit(rows, pixels, preparing, pixels // 4)
 
 
 def _engines_on(node: Node, share: float) -> int:

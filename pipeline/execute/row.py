@@ -29,6 +29,12 @@ class ActiveRow:
         return next((record.media for record in self.records.values() if record.media), [])
 
     @property
+    def files(self) -> list[bytes]:
+        """The encoded images that it holds."""
+        own = (one.data for record in self.records.values() for one in record.media)
+        return [*filter(None, own), *self.fetched.values()]
+
+    @property
     def size(self) -> int:
         """Roughly, in bytes."""
         records = self.records.values()

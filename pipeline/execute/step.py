@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from pipeline.execute.block import Block
-from pipeline.execute.grouping import grouped
+from pipeline.execute.flow.block import Block
+from pipeline.execute.flow.grouping import grouped
 from pipeline.execute.resources import ResourcePlan
 from pipeline.execute.row import ActiveRow
 from pipeline.execute.worker import Worker
@@ -60,6 +60,11 @@ class Step:
 class Pass:
     steps: dict[str, Step]
 
+    @cached_property
+    def resources(self) -> ResourcePlan:
+        """Of the step that takes the most rows at once."""
+        return max((step.resources for step in self.steps.values() if step.resources), key=lambda one: one.prepared)
+
     def placed(self, resources: ResourcePlan) -> "Pass":
         return replace(self, steps={name: replace(step, resources=resources) for name, step in self.steps.items()})
 
@@ -70,10 +75,10 @@ class Pass:
                 row.start(name, make)
         return row
 
-    def read(self, work: Work, block_rows: int) -> Iterator[Block]:
-        """The same blocks on every call, as Ray needs for a retry."""
+    def read(self, work: Work, sizes: Iterator[int]) -> Iterator[Block]:
+        """The same blocks for the same sizes, as Ray needs for a retry."""
         start = time.perf_counter()
-        for rows in grouped(self._rows(work), block_rows):
+        for rows in grouped(self._rows(work), sizes):
             block = Block(rows)
             block.metrics.seconds["read"] = time.perf_counter() - start
             yield block

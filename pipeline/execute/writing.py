@@ -22,27 +22,26 @@ _PART_ROWS = 4096  # a writer holds a part as Python objects, at several times i
 class PartBuffer:
     """Holds finished blocks, or references to them, until they are worth a part."""
 
-    def __init__(self, names: Iterator[str], block_rows: int) -> None:
+    def __init__(self, names: Iterator[str]) -> None:
         self.blocks: list[Any] = []
         self._names = names
-        self._most_blocks = _PART_ROWS // block_rows
-        self._bytes = 0
+        self._bytes = self._rows = 0
         self._deadline = 0.0
 
-    def add(self, block: Any, size: int) -> None:
+    def add(self, block: Any, size: int, rows: int = 1) -> None:
         if not self.blocks:
             self._deadline = time.monotonic() + COMMIT_SECONDS
         self.blocks.append(block)
-        self._bytes += size
+        self._bytes, self._rows = self._bytes + size, self._rows + rows
 
     @property
     def due(self) -> bool:
-        full = self._bytes >= _PART_BYTES or len(self.blocks) >= self._most_blocks
+        full = self._bytes >= _PART_BYTES or self._rows >= _PART_ROWS
         return bool(self.blocks) and (full or time.monotonic() >= self._deadline)
 
     def take(self) -> tuple[str, list[Any]]:
         """The next part's name, and its blocks."""
-        blocks, self.blocks, self._bytes = self.blocks, [], 0
+        blocks, self.blocks, self._bytes, self._rows = self.blocks, [], 0, 0
         return next(self._names), blocks
 
 

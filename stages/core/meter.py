@@ -47,6 +47,10 @@ class Meter:
         with self._lock:
             self._metrics.counts[name] += amount
 
+    def add(self, metrics: Metrics) -> None:
+        with self._lock:
+            self._metrics.add(metrics)
+
     def spend(self, name: str, seconds: float) -> None:
         with self._lock:
             self._metrics.seconds[name] += seconds

@@ -66,6 +66,11 @@ class Request:
     text_layer: list[int] = field(default_factory=list)  # of its PDF pages: only to guess at the reply
 
     @property
+    def bulk(self) -> list[Any]:
+        """What takes its memory."""
+        return [*(tile.pixels for tile in self.tiles), self.opaque_inputs, self.payload]
+
+    @property
     def units(self) -> list[Tile]:
         """What the vision tower encodes one at a time. Image inputs that do not come apart count as one tile."""
         if self.layout is Layout.OPAQUE and self.image_tokens:

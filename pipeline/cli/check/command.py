@@ -19,8 +19,8 @@ from pipeline.config import parts
 from pipeline.config.loading import load_config
 from pipeline.config.model import Config
 from pipeline.config.recipe import StepConfig, passes_of, steps_of
+from pipeline.execute.flow.feed import close_stages
 from pipeline.execute.local import plan_here
-from pipeline.execute.runner import close_stages
 from pipeline.execute.step import Step
 from pipeline.execute.worker import Worker
 from pipeline.results.evaluation.score import check_can_score
@@ -91,7 +91,7 @@ class _Checker:
         if (key := Step(step.name, step.reading, worker).stages_key) not in self._halves:
             self._halves[key] = worker.cpu_half(meter)
         half, plan = self._halves[key], plan_here(worker, config.pools, meter) if self._timed else None
-        fills_a_gpu = plan.engine.calls if plan and plan.gpus_per_engine else 0
+        fills_a_gpu = plan.prepared.rows if plan and plan.gpus_per_engine else 0
         records, general = self.sample.records(step, self._rows or fills_a_gpu or _ROWS)
         general += meter.take().notices
         asyncio.run(_fetch(worker, records, meter))

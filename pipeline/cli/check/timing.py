@@ -3,8 +3,8 @@
 import asyncio
 import time
 
+from pipeline.execute.flow.feed import close_stages
 from pipeline.execute.resources import ResourcePlan
-from pipeline.execute.runner import close_stages
 from pipeline.execute.worker import Worker
 from pipeline.terminal import put
 from stages.core.apply import apply_concurrently

@@ -18,6 +18,7 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
     with cluster.connected() as attached:
         # These import Ray, which must come after the cluster's settings.
         from pipeline.execute.ray import graph, nodes
+        from pipeline.execute.ray.actors.pools import Pools
         from pipeline.execute.ray.drain import drain
         from pipeline.execute.ray.later_work import work_by_shard
         from pipeline.execute.ray.metrics import Exporter
@@ -43,12 +44,17 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
                 next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
             run.planner.check()
             execution.tick()
+            pools.note(sink.beats)
             if exporter:
                 exporter.update(execution.record.tally, execution.todo, sink.beats)
 
         for planned in execution.rounds():
             progress.waiting_for, progress.statuses = "", [STARTING]
             run.signals.defer()
-            with closing(Sink(execution, plan)) as sink, work_by_shard(run.planner, execution.names, planned) as work:
-                drain(graph.build(execution, plan, work, sink.status_board), sink, tick)
+            with (
+                closing(Sink(execution, plan)) as sink,
+                closing(Pools(steps := execution.steps.placed(plan), sink.config)) as pools,
+                work_by_shard(run.planner, execution.names, planned) as work,
+            ):
+                drain(graph.build(steps, sink.config, work), sink, tick)
     return plan

@@ -1,7 +1,8 @@
-"""The job as a Ray Data graph.
+"""The job as a Ray Data graph. Its blocks are light: each engine pulls its rows' pixels from the other actors.
 
-read ──────────────────► fetch ─► decode ─► render ─► pan and scan ─► preprocess ─► generate ─► (sink.py)
-Ray tasks                I/O actors └──────────────── CPU actors ────────────────┘  GPU actors
+read tasks ─► engine actors ─► (sink.py)
+                 │    └──► CPU actors: decode, render, pan and scan, preprocess
+                 └──► fetch actors
 """
 
 from collections.abc import Callable, Iterator
@@ -13,74 +14,52 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from pipeline.execute.execution import Execution
 from pipeline.execute.ray import internals
-from pipeline.execute.ray.actors import ActorConfig, CpuActor, EngineActor, FetchActor
-from pipeline.execute.resources import Pool, ResourcePlan
+from pipeline.execute.ray.actors.engine import EngineActor
+from pipeline.execute.ray.actors.starting import ActorConfig
+from pipeline.execute.ray.block_size import block_sizes
+from pipeline.execute.resources import ResourcePlan
 from pipeline.execute.step import Pass
 from pipeline.plan.work import Work
 
-QUEUED_BLOCKS = 128  # between two stages, or as many as the engines hold
-# By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
-_ONE_CORE_OF_IMAGES = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
-    "TOKENIZERS_PARALLELISM": "false",
-}
+QUEUED_BLOCKS = 32  # before the engines and after them, or two for each engine
 
 
-def build(
-    execution: Execution, plan: ResourcePlan, work: list[Callable[[], Work | None]], status_board: Any
-) -> ray.data.Dataset:
+def build(steps: Pass, config: ActorConfig, work: list[Callable[[], Work | None]]) -> ray.data.Dataset:
     """Each of `work` is called in a read task, and gives that of one shard."""
-    steps, options = execution.steps.placed(plan), execution.options
-
-    def through(rows: ray.data.Dataset, actor: type, pool: Pool, **more: Any) -> Any:
-        config = ActorConfig(
-            execution.run.id,
-            pool.calls,
-            execution.eager,
-            options.stop_after_failures,
-            status_board,
-            execution.is_served,
-        )
-        return rows.map_batches(
-            actor,
-            fn_constructor_args=(steps, config),
-            compute=strategy_of(pool),
-            num_cpus=pool.cpus,
-            batch_size=1,  # one block
-            batch_format="pyarrow",
-            **more,
-        )
-
-    source = _Source(steps, work, plan.block_rows)
+    plan = steps.resources
     readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
-    internals.bound_queues(context := _context(), max(QUEUED_BLOCKS, plan.engine.most * plan.engine.calls))
+    internals.bound_queues(context := _context(), max(QUEUED_BLOCKS, 2 * plan.engine.most))
     with ray.data.DataContext.current(context):
         rows = ray.data.read_datasource(
-            source, override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
+            _Source(steps, config, work), override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
         )
-        rows = through(rows, FetchActor, plan.fetch)
-        rows = through(rows, CpuActor, plan.cpu, runtime_env={"env_vars": _ONE_CORE_OF_IMAGES})
-        return through(rows, EngineActor, plan.engine, num_gpus=plan.gpus_per_engine)
+        return rows.map_batches(
+            EngineActor,
+            fn_constructor_args=(steps, config),
+            compute=engine_pool(plan),
+            num_cpus=plan.engine.cpus,
+            num_gpus=plan.gpus_per_engine,
+            batch_size=1,  # one block
+            batch_format="pyarrow",
+        )
 
 
-def strategy_of(pool: Pool) -> Any:
+def engine_pool(plan: ResourcePlan) -> Any:
     return ray.data.ActorPoolStrategy(
-        min_size=pool.actors,
-        max_size=pool.most,
-        max_concurrent_calls_per_actor=pool.calls,
-        max_tasks_in_flight_per_actor=pool.calls + 1,
-        enable_true_multi_threading=pool.calls > 1,
+        min_size=plan.engine.actors,
+        max_size=plan.engine.most,
+        max_concurrent_calls_per_actor=plan.engine_blocks,
+        max_tasks_in_flight_per_actor=plan.engine_blocks + 1,
+        enable_true_multi_threading=True,
     )
 
 
 class _Source(ray.data.Datasource):
-    def __init__(self, steps: Pass, work: list[Callable[[], Work | None]], block_rows: int) -> None:
+    def __init__(self, steps: Pass, config: ActorConfig, work: list[Callable[[], Work | None]]) -> None:
         super().__init__()
         # Ray asks for the function's name when a task is over 1 MiB, as a shard of many files can be.
-        self._reads = [update_wrapper(partial(_read, one, steps, block_rows), _read) for one in work]
+        self._reads = [update_wrapper(partial(_read, one, n, steps, config), _read) for n, one in enumerate(work)]
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -90,9 +69,9 @@ class _Source(ray.data.Datasource):
         return [ray.data.ReadTask(read, unknown) for read in self._reads]
 
 
-def _read(work_of_shard: Callable[[], Work | None], steps: Pass, block_rows: int) -> Iterator[pa.Table]:
+def _read(work_of_shard: Callable[[], Work | None], task: int, steps: Pass, config: ActorConfig) -> Iterator[pa.Table]:
     if work := work_of_shard():
-        yield from (block.to_arrow() for block in steps.read(work, block_rows))
+        yield from (block.to_arrow() for block in steps.read(work, block_sizes(config, steps.resources, task)))
 
 
 def _context() -> ray.data.DataContext:

@@ -106,7 +106,14 @@ def kv_put(key: bytes, value: bytes) -> None:
     internal_kv._internal_kv_put(key, value)
 
 
-def kv_delete(key: bytes) -> None:
+def kv_setdefault(key: bytes, value: bytes) -> bytes:
     from ray.experimental import internal_kv
 
-    internal_kv._internal_kv_del(key)
+    was_there = internal_kv._internal_kv_put(key, value, overwrite=False)
+    return internal_kv._internal_kv_get(key) if was_there else value
+
+
+def kv_delete(key: bytes, as_prefix: bool = False) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_del(key, del_by_prefix=as_prefix)

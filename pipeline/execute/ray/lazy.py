@@ -1,67 +1,62 @@
-"""Our stages as two more of the user's own Ray Data pipeline: one on CPU actors, and one on the engines."""
+"""Our engines as one more stage of the user's own Ray Data pipeline. Each has fetch and CPU actors of its own."""
 
 import hashlib
-import pickle
+import math
+import uuid
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from pipeline.execute.flow.runner import Runner
 from pipeline.execute.in_memory import InMemory
 from pipeline.execute.ray import nodes
-from pipeline.execute.ray.actors import all_of
-from pipeline.execute.ray.graph import strategy_of
-from pipeline.execute.resources import ResourceOptions, plan_resources
-from pipeline.execute.runner import Runner
+from pipeline.execute.ray.actors.engine import process_all
+from pipeline.execute.ray.actors.feed import ActorFeed
+from pipeline.execute.ray.actors.pools import Pools
+from pipeline.execute.ray.actors.starting import ActorConfig
+from pipeline.execute.ray.graph import engine_pool
+from pipeline.execute.resources import Pool, ResourceOptions, plan_resources
 from pipeline.execute.step import Pass
 from pipeline.inputs.in_memory import rows_of, with_columns
 from pipeline.terminal import say
 from stages.core.meter import Meter
 from stages.io.event_loop import BackgroundLoop
 
-_ROW = "__panscan"
+_BATCH_ROWS = 32
 
 
 def apply_lazily(rows: Any, steps: Pass, resources: ResourceOptions) -> Any:
+    resources = resources.model_copy(update={"block_rows": resources.block_rows or _BATCH_ROWS})
     plan = plan_resources(resources, nodes.alive(), 2**40, can_grow=True)
-    both = {"batch_size": plan.block_rows, "batch_format": "pyarrow", "fn_constructor_args": (steps.placed(plan),)}
     # The user's own stages may each need a whole CPU, so ours ask for none.
-    rows = rows.map_batches(Prepare, compute=strategy_of(plan.cpu), num_cpus=0, **both)
+    fetch, cpu = (math.ceil(pool.most / plan.engine.most) for pool in (plan.fetch, plan.cpu))
     rows = rows.map_batches(
-        Generate, compute=strategy_of(plan.engine), num_cpus=0, num_gpus=plan.gpus_per_engine, **both
+        Generate,
+        fn_constructor_args=(steps.placed(replace(plan, fetch=Pool(fetch, fetch, 0), cpu=Pool(cpu, cpu, 0))),),
+        compute=engine_pool(plan),
+        num_cpus=0,
+        num_gpus=plan.gpus_per_engine,
+        batch_size=plan.block_rows,
+        batch_format="pyarrow",
     )
     rows.context.execution_options.preserve_order = True
     return rows
 
 
-class _Actor:
+class Generate:
     def __init__(self, steps: Pass) -> None:
-        self._steps, self._table, self._runner, self._loop = steps, InMemory(steps), Runner(Meter()), BackgroundLoop()
+        self._pools = Pools(steps, config := ActorConfig(uuid.uuid4().hex))  # they end with this actor
+        self._steps, self._table, self._loop = steps, InMemory(steps), BackgroundLoop()
         self._said: set[str] = set()
+        self._runner = Runner(ActorFeed(Meter(), steps, config))
+        self._runner.load(steps)
 
-    def _say_notices(self) -> None:
-        for notice in set(self._runner.meter.take().notices) - self._said:
-            self._said.add(notice)
-            say(f"Note: {notice}")
-
-
-class Prepare(_Actor):
     def __call__(self, table: pa.Table) -> pa.Table:
         # A row has no position here, so its content stands for its id, on which its random numbers depend.
         rows = [self._table.row(hashlib.sha256(repr(row).encode()).hexdigest()[:16], row) for row in rows_of(table)]
-        self._loop.run(all_of([self._runner.fetch(self._steps, self._steps.started(row)) for row in rows]))
-        for row in rows:
-            self._runner.prepare(self._steps, row)
-        self._say_notices()
-        return table.append_column(_ROW, pa.array(map(pickle.dumps, rows), pa.large_binary()))
-
-
-class Generate(_Actor):
-    def __init__(self, steps: Pass) -> None:
-        super().__init__(steps)
-        self._runner.load_engines(steps)
-
-    def __call__(self, table: pa.Table) -> pa.Table:
-        rows = list(map(pickle.loads, table[_ROW].to_pylist()))
-        self._loop.run(all_of([self._runner.finish(self._steps, row) for row in rows]))
-        self._say_notices()
-        return with_columns(table.drop_columns(_ROW), self._table.columns(list(map(self._table.answer, rows))))
+        self._loop.run(process_all(self._runner, self._steps, list(map(self._steps.started, rows))))
+        for notice in set(self._runner.meter.take().notices) - self._said:
+            self._said.add(notice)
+            say(f"Note: {notice}")
+        return with_columns(table, self._table.columns(list(map(self._table.answer, rows))))

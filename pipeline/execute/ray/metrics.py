@@ -6,7 +6,7 @@ from collections import Counter
 from ray.util import metrics
 
 from pipeline.execute.progress.counts import RowCounts
-from pipeline.execute.ray.heartbeats import Beat, Process
+from pipeline.execute.ray.actors.heartbeats import Beat, Process
 
 _EVERY_SECONDS = 2
 _COUNTERS = {

@@ -1,16 +1,21 @@
 """The write stage. The driver gathers references to finished blocks, and writer actors commit them as parts."""
 
+import sys
 import time
+import uuid
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from pipeline.execute.block import Block
 from pipeline.execute.execution import Counted, Execution, counted
-from pipeline.execute.ray.heartbeats import BEAT_SECONDS, Beat, Process, Supervisor
+from pipeline.execute.flow.block import Block
+from pipeline.execute.ray import internals
+from pipeline.execute.ray.actors.heartbeats import BEAT_SECONDS, Beat, Process, Supervisor
+from pipeline.execute.ray.actors.starting import ActorConfig
+from pipeline.execute.ray.block_size import BlockSize
 from pipeline.execute.resources import ResourcePlan
-from pipeline.execute.writing import PartWriter, Written
+from pipeline.execute.writing import PartBuffer, PartWriter, Written
 from stages.core.meter import Metrics, Status
 
 _ACTORS_A_SECOND = 500  # whose reports the driver reads
@@ -48,7 +53,9 @@ class Sink:
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
         self._writers = [actor.remote(execution.writer) for _ in range(plan.readers // 2)]
         self.status_board = self._writers[0]
-        self._buffer, self._parts = execution.buffer(plan.block_rows), 0
+        self.config = ActorConfig(uuid.uuid4().hex, execution.eager, self.status_board, execution.is_served)
+        self._block_size, self._bytes = BlockSize(self.config, plan), 0
+        self._buffer, self._parts = PartBuffer(execution.run.part_names), 0
         self._counting: list[Any] = []
         self._writing: list[Any] = []
         self._uncounted: list[Any] = []
@@ -58,7 +65,8 @@ class Sink:
         self._asked, self._ask_again = self.status_board.beats.remote(), 0.0
 
     def add(self, block: Any, size: int) -> None:
-        self._buffer.add(block, size)
+        self._buffer.add(block, size, self._block_size.rows)
+        self._bytes += size
         if self._buffer.due:
             self._commit()
         self._uncounted.append(block)
@@ -71,6 +79,7 @@ class Sink:
             self._execution.count(({}, Metrics(notices=self._supervisor.note(ray.get(self._asked)))))
             starting = [] if any(process.stage == "generate" for process in self.beats) else [STARTING]
             self._execution.progress.statuses = [*(beat.status for beat in self.beats.values()), *starting]
+            self._size_blocks()
             self._asked = self.status_board.beats.remote()
             self._ask_again = time.monotonic() + max(BEAT_SECONDS, len(self.beats) / _ACTORS_A_SECOND)
 
@@ -92,6 +101,15 @@ class Sink:
     def close(self) -> None:
         for writer in self._writers:
             ray.kill(writer)
+        internals.kv_delete(self.config.key(""), as_prefix=True)
+
+    def _size_blocks(self) -> None:
+        execution, steps = self._execution, len(self._execution.names)
+        engines = [beat.status for process, beat in self.beats.items() if process.stage == "generate"]
+        at_work = sum(bool(one.rows or one.progress) and not one.phase for one in engines)
+        ended = execution.record.tally.ended
+        left = (execution.todo - ended) // steps if execution.run.plan.is_complete else sys.maxsize
+        self._block_size.note(ended // steps, self._bytes, left, at_work)
 
     @property
     def _writer(self) -> Any:

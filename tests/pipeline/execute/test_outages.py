@@ -12,7 +12,7 @@ import pytest
 
 import panscan
 from pipeline.errors import RunFailedError
-from pipeline.execute.ray.heartbeats import Beat, Process, Supervisor
+from pipeline.execute.ray.actors.heartbeats import Beat, Process, Supervisor
 from pipeline.store import lock
 from stages.core.meter import Meter, Status
 from stages.io.outage import OutageError
@@ -180,7 +180,7 @@ def test_a_hung_decoder_and_a_hung_engine_are_replaced_and_named_and_their_rows_
 
 @pytest.mark.ray
 def test_a_job_whose_actor_never_starts_stops_and_one_whose_actors_only_wait_goes_on(monkeypatch):
-    monkeypatch.setattr("pipeline.execute.ray.heartbeats._MINUTES_TO_START", 0)
+    monkeypatch.setattr("pipeline.execute.ray.actors.heartbeats._MINUTES_TO_START", 0)
     idle = {Process("fetch", "node", 1, 0): Beat(Status(), 0)}
     whole, short = (Supervisor(0.005, {"fetch": size}) for size in (1, 2))
     with pytest.raises(RunFailedError, match="a fetch actor has not started"):

@@ -78,7 +78,7 @@ def run_local(
 
 def _one_row_at_a_time(*given):
     plan = plan_local(*given)
-    return replace(plan, engine=replace(plan.engine, calls=1))
+    return replace(plan, prepared=plan.prepared._replace(rows=1))
 
 
 @contextmanager

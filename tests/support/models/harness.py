@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pipeline import Config
 from pipeline.config.parts import make_worker
-from pipeline.execute.block import Block
+from pipeline.execute.flow.block import Block
 from pipeline.execute.resources import Node, plan_resources
 from pipeline.execute.row import ActiveRow
 from stages.chat.compose import Compose

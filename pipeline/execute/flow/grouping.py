@@ -12,8 +12,9 @@ _BLOCK_BYTES = 16 * MIB
 _STRETCH = 4  # how many times its usual rows a block may take, to keep a group whole
 
 
-def grouped(rows: Iterable[ActiveRow], block_rows: int) -> Iterator[list[ActiveRow]]:
-    for window in _runs(([row] for row in rows), _WINDOW_ROWS, _WINDOW_BYTES):
+def grouped(rows: Iterable[ActiveRow], sizes: Iterator[int]) -> Iterator[list[ActiveRow]]:
+    """`sizes` gives the rows in a block, for each window of rows."""
+    for window, block_rows in zip(_runs(([row] for row in rows), _WINDOW_ROWS, _WINDOW_BYTES), sizes, strict=False):
         yield from _runs(_groups(window, block_rows), block_rows, _BLOCK_BYTES)
 
 

@@ -1,0 +1,90 @@
+"""Takes a row through the steps of a pass, beside the engine, on either executor.
+
+A row is fetched, and then prepared, only once there is room for it. The `Feed` does both, here or on actors.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+
+from pipeline.execute.flow.budget import Budget
+from pipeline.execute.flow.feed import Feed, close_stages
+from pipeline.execute.resources import Limit
+from pipeline.execute.row import ActiveRow
+from pipeline.execute.step import Pass, Step
+from stages.chat.expressions import fields_in
+from stages.core.apply import apply_async
+from stages.core.record import AsyncStage, Record
+
+
+class Runner:
+    def __init__(self, feed: Feed) -> None:
+        self.feed, self.meter = feed, feed.meter
+        self._engines: dict[str, AsyncStage] = {}
+        self._budgets: dict[tuple[str, Limit], Budget] = {}
+        self._order = count()
+
+    def load(self, steps: Pass) -> None:
+        self.feed.load_stages(steps)
+        for step in steps.steps.values():
+            self._engine_of(step)
+
+    def is_full(self, steps: Pass) -> bool:
+        return self._budget("fetched", steps.resources.fetched).is_full
+
+    async def process(self, steps: Pass, row: ActiveRow) -> ActiveRow:
+        """Each step goes as soon as those that it reads have ended, while the engine's caches hold its images."""
+        if row.has_ended:
+            return row
+        order, tasks = next(self._order), dict[str, asyncio.Task[None]]()
+
+        async def run(step: Step) -> None:
+            if not (record := row.records.get(step.name)):
+                await asyncio.gather(*(tasks[name] for name in step.reading.mode.reads if name in tasks))
+                record = await self.feed.in_thread(row.start, step.name, step.make)
+            if not record.failure:
+                await self.feed.fetch(step, record)
+                row.keep_fetched(record)
+                hold(row.files)
+            if not record.failure:
+                async with self._budget("prepared", steps.resources.prepared).room(order) as hold_prepared:
+                    await self.feed.prepare(step, record)
+                    hold(row.files)
+                    await self._generate(step, record, hold_prepared)
+
+        async with self._budget("fetched", steps.resources.fetched).room(order) as hold:
+            if len(row.todo) == 1:
+                await run(steps.steps[row.todo[0]])
+            else:
+                tasks |= {name: asyncio.create_task(run(steps.steps[name])) for name in row.todo}
+                await asyncio.gather(*tasks.values())
+        return row
+
+    async def close(self) -> None:
+        engines, self._engines = list(self._engines.values()), {}
+        await self.feed.forget_files()
+        await close_stages(engines)
+
+    async def _generate(self, step: Step, record: Record, hold: Callable[[object], None]) -> None:
+        if record.failure:
+            return
+        hold(record.request and record.request.bulk)
+        engine = self._engines.get(step.engine_key) or await self.feed.in_thread(self._engine_of, step)
+        status = self.meter.status
+        status.rows += 1
+        try:
+            await apply_async(engine, record)
+        finally:
+            status.rows, status.progress = status.rows - 1, status.progress + 1
+        if (reply := record.reply) and step.worker.engine_settings.generation.json_schema is not None:
+            record.reply = replace(reply, type="text" if fields_in(reply.text) is reply.text else "json")
+
+    def _budget(self, kind: str, limit: Limit) -> Budget:
+        return self._budgets.get((kind, limit)) or self._budgets.setdefault((kind, limit), Budget(limit))
+
+    def _engine_of(self, step: Step) -> AsyncStage:
+        if step.engine_key not in self._engines:
+            assert step.resources
+            self._engines[step.engine_key] = step.worker.engine(step.resources, self.meter)
+        return self._engines[step.engine_key]

@@ -1,0 +1,1 @@
+"""The engine, fetch and CPU actors, and what keeps them alive."""

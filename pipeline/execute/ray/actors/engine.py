@@ -1,0 +1,59 @@
+"""The actor to which Ray Data hands the blocks. It has their rows fetched and prepared by the other actors."""
+
+import asyncio
+import os
+import traceback
+from functools import partial
+
+import pyarrow as pa
+
+from pipeline.execute.flow.block import Block
+from pipeline.execute.flow.runner import Runner
+from pipeline.execute.ray import internals
+from pipeline.execute.ray.actors.crash_isolation import CrashIsolation
+from pipeline.execute.ray.actors.feed import ActorFeed
+from pipeline.execute.ray.actors.starting import ActorConfig, start
+from pipeline.execute.row import ActiveRow
+from pipeline.execute.step import Pass
+from stages.core.errors import first_line
+from stages.core.meter import Meter
+from stages.engines.base import EngineDiedError
+from stages.io.address import redact
+from stages.io.event_loop import BackgroundLoop
+
+
+class EngineActor:
+    def __init__(self, steps: Pass, config: ActorConfig) -> None:
+        import ray
+
+        self._steps, self._meter, self._loop = steps, Meter(), BackgroundLoop()
+        self._runner = Runner(ActorFeed(self._meter, steps, config))
+        self._death = config.key("generate/death")  # its cause, for the next actor to tell
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._isolation = CrashIsolation(config, steps.resources.engine_blocks) if restarted else None
+        if restarted and (cause := internals.kv_get(self._death)):
+            self._meter.notice(f"An engine died, and a new one took over its rows: {cause.decode()}")
+        self._refusal = start("generate", self._meter, config, partial(self._runner.load, steps))
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        if self._refusal:
+            raise self._refusal
+        block = Block.from_arrow(table)
+        if self._isolation:
+            self._isolation.process(block.rows, self._process)
+        else:
+            self._process(block.rows)
+        block.metrics.add(self._meter.take())
+        return block.to_arrow()
+
+    def _process(self, rows: list[ActiveRow]) -> None:
+        try:
+            self._loop.run(process_all(self._runner, self._steps, rows))
+        except EngineDiedError as error:
+            traceback.print_exc()
+            internals.kv_put(self._death, redact(first_line(error)).encode())
+            os._exit(1)  # Ray starts the actor again, and gives it the same blocks
+
+
+async def process_all(runner: Runner, steps: Pass, rows: list[ActiveRow]) -> None:
+    await asyncio.gather(*(runner.process(steps, row) for row in rows))

@@ -1,0 +1,168 @@
+"""An engine's side of the fetch and CPU actors: it finds them, spreads rows over them, and outlives crashes."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import Coroutine, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from cachetools import LRUCache
+from ray.exceptions import RayError, RayTaskError
+
+from pipeline.execute.flow.feed import Feed
+from pipeline.execute.ray.actors.starting import ActorConfig
+from pipeline.execute.ray.actors.workers import Answer, Item
+from pipeline.execute.step import Pass, Step
+from stages.core.meter import Meter
+from stages.core.record import Record
+from stages.core.units import MIB
+
+_CALL_BYTES = 8 * MIB  # of image files
+_WORTH_A_CACHE = 8  # more rows than the idlest actor has, for one that has seen the image
+_LOOK_SECONDS = 2  # for an actor that the pool has grown by
+
+
+class ActorFeed(Feed):
+    def __init__(self, meter: Meter, steps: Pass, config: ActorConfig) -> None:
+        super().__init__(meter)
+        plan = steps.resources
+        # One row in a call, or a URL that hangs would hold the others.
+        self._fetchers_pool = _Pool(meter, config, "fetch", plan.fetch.most, calls=plan.fetched.rows, rows=1)
+        self._cpu_pool = _Pool(meter, config, "preprocess", plan.cpu.most, calls=2, rows=32)
+
+    def load_stages(self, steps: Pass) -> None:
+        """The CPU actors have them."""
+
+    async def fetch(self, step: Step, record: Record) -> None:
+        if all(one.data is not None for one in record.media):
+            await super().fetch(step, record)
+        else:
+            await self._fetchers_pool.run(step.name, record)
+
+    async def prepare(self, step: Step, record: Record) -> None:
+        await self._cpu_pool.run(step.name, record)
+
+
+class _Sent(NamedTuple):
+    item: Item
+    answered: asyncio.Future[bool]  # False if its actor has died
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    queue: deque[_Sent] = field(default_factory=deque)
+    rows: int = 0
+    calls: int = 0
+
+
+class _Pool:
+    def __init__(self, meter: Meter, config: ActorConfig, stage: str, size: int, calls: int, rows: int) -> None:
+        """An actor gets at most `calls` at once, of at most `rows` each."""
+        self._meter, self._most_calls, self._most_rows = meter, calls, rows
+        self._names = [config.name(stage, number) for number in range(size)]
+        self._ready: list[_Actor] = []
+        self._changed = asyncio.Event()
+        self._error: BaseException | None = None
+        self._seen: LRUCache[Hashable, _Actor] = LRUCache(1024)  # the actor that last had an image
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, step: str, record: Record) -> None:
+        if self._names:
+            self._start(self._find(self._names))
+            self._names = []
+        crashes = 0
+        while True:
+            while not (self._ready or self._error):
+                self._changed.clear()
+                await self._changed.wait()
+            if self._error:
+                raise self._error
+            actor = self._choose(record)
+            actor.queue.append(sent := _Sent(Item(step, record, crashes), asyncio.Future()))
+            actor.rows += 1
+            self._send(actor)
+            try:
+                if await sent.answered:
+                    return
+            finally:
+                actor.rows -= 1
+            crashes += 1
+
+    def _choose(self, record: Record) -> _Actor:
+        chosen = min(self._ready, key=lambda actor: actor.rows)
+        images = [(one.address or one.sha256, one.page) for one in record.media]
+        known = next((self._seen[image] for image in reversed(images) if image in self._seen), None)
+        if known and known.rows <= chosen.rows + _WORTH_A_CACHE and known in self._ready:
+            chosen = known
+        self._seen.update(dict.fromkeys(images, chosen))
+        return chosen
+
+    def _send(self, actor: _Actor) -> None:
+        if actor.queue and actor.calls < self._most_calls:
+            actor.calls += 1
+            self._start(self._call(actor))
+
+    async def _call(self, actor: _Actor) -> None:
+        """It takes its rows only now, so that all that came in this turn of the loop go together."""
+        batch, size = list[_Sent](), 0
+        while actor.queue and len(batch) < self._most_rows and size < _CALL_BYTES:
+            batch.append(actor.queue.popleft())
+            size += sum(len(one.data or b"") for one in batch[-1].item.record.media)
+        try:
+            if batch:
+                answer: Answer = await actor.handle.work.remote([sent.item for sent in batch])
+                self._meter.add(answer.metrics)
+                for record, sent in zip(records := answer.records(), batch, strict=False):
+                    vars(sent.item.record).update(vars(record))
+                    _settle(sent, True)
+                actor.queue.extendleft(reversed(batch[len(records) :]))
+        except RayTaskError as error:
+            self._fail(error.cause, batch)
+        except RayError:  # it has died, or its node has left with the answer
+            if actor in self._ready:
+                self._ready.remove(actor)
+                self._start(self._await(actor))
+            for sent in (*batch, *actor.queue):
+                _settle(sent, False)
+            actor.queue.clear()
+        except Exception as error:  # such as a row that cannot be pickled
+            self._fail(error, batch)
+        actor.calls -= 1
+        self._send(actor)
+
+    async def _find(self, names: list[str]) -> None:
+        while names:
+            with suppress(ValueError):  # the pool has not grown so far
+                while names:
+                    self._start(self._await(_Actor(await asyncio.to_thread(ray.get_actor, names[0]))))
+                    del names[0]
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _await(self, actor: _Actor) -> None:
+        """Rows go only to an actor that has started, so none waits for one that the cluster has no room for."""
+        try:
+            await actor.handle.ready.options(max_task_retries=-1).remote()
+        except RayError as error:
+            self._fail(error.cause if isinstance(error, RayTaskError) else error, [])
+        else:  # anywhere, or all engines would favour the same actors
+            self._ready.insert(random.randint(0, len(self._ready)), actor)
+            self._changed.set()
+
+    def _fail(self, error: BaseException, batch: list[_Sent]) -> None:
+        self._error = self._error or error
+        self._changed.set()
+        for sent in batch:
+            _settle(sent, False)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _settle(sent: _Sent, is_answered: bool) -> None:
+    if not sent.answered.cancelled():
+        sent.answered.set_result(is_answered)

@@ -1,0 +1,41 @@
+"""What every actor is told, and how it starts."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.execute.ray.actors.heartbeats import start_beating
+from stages.core.errors import UsageError
+from stages.core.meter import Meter
+
+
+@dataclass(frozen=True)
+class ActorConfig:
+    graph_id: str  # unique in the cluster
+    eager: bool = True  # if not, an actor loads only when the first row that has not failed reaches it
+    status_board: Any = None  # the actor that gathers each `Status` for the driver's progress line
+    is_served: bool = False  # so that its engine only waits
+
+    def name(self, stage: str, number: int) -> str:
+        return self.key(f"{stage}/{number}").decode()
+
+    def key(self, name: str) -> bytes:
+        """In the cluster's key-value store."""
+        return f"panscan/{self.graph_id}/{name}".encode()
+
+
+def start(stage: str, meter: Meter, config: ActorConfig, load: Callable[[], None]) -> UsageError | None:
+    """The caller raises the error with its first rows. From a constructor, the driver would see only a dead actor."""
+    if config.status_board:
+        start_beating(stage, meter, config.status_board, stage == "fetch" or (stage == "generate" and config.is_served))
+    gc.disable()  # importing torch makes millions of lasting objects, which need no scanning, now or later
+    try:
+        if config.eager:
+            load()
+    except UsageError as error:
+        return error
+    finally:
+        gc.freeze()
+        gc.enable()
+    return None
