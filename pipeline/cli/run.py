@@ -8,7 +8,7 @@ from itertools import count
 
 import typer
 
-from pipeline.cli.arguments import AsJson, Overwrite, Redo, Settings
+from pipeline.cli.arguments import AsJson, Overwrite, Parts, Redo, Settings, with_parts
 from pipeline.config.loading import load_config
 from pipeline.run import run as run_job
 from pipeline.store.files import Output
@@ -20,10 +20,11 @@ def run(
     settings: Settings = None,
     overwrite: Overwrite = False,
     redo: Redo = None,
+    parts: Parts = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a job, or what is missing of it."""
-    config = load_config(settings or [])
+    config = load_config(with_parts(settings, parts))
     output = Output(config.output.path)
     before = _last_run(output) if overwrite else None
     sigterms = count()  # only the first SIGTERM stops the run; a second would cut its clean-up short

@@ -91,7 +91,7 @@ class Config(Options):
         if ENGINES[self.model.engine].loads_weights:
             return self.resources
         # A slow reply holds its block, so many more rows must be queued than are in flight.
-        actors, queued = self.resources.engine_actors or 1, 8 * self.resources.concurrency
+        actors, queued = self.resources.engine_actors or self.resources.parts, 8 * self.resources.concurrency
         gpus = (self.model.engine == FUNCTION and self.resources.gpus_per_engine) or 0
         return self.resources.model_copy(update={"gpus_per_engine": gpus, "engine_actors": actors, "max_batch": queued})
 

@@ -61,6 +61,10 @@ class Execution:
     def todo(self) -> int:
         return sum(self.run.plan.steps[name].todo for name in self.names)
 
+    @property
+    def writes_aside(self) -> bool:
+        return self.run.writes_aside
+
     def start(self, plan: ResourcePlan) -> None:
         """Says what is about to run."""
         run, pool, settings = self.run, plan.engine, self.lead.engine_settings
@@ -70,7 +74,10 @@ class Execution:
         before = sum(run.plan.steps[name].counts["result"] for name in self.names)
         todo = f"{self.todo:,}" if run.plan.is_complete else f"Over {self.todo:,}"
         earlier = f" ({before:,} done before)" if before else ""
+        place += f", in {plan.parts} parts" * (plan.parts > 1)
         self.progress.say(f"{todo} row(s) to do{earlier}, with {settings.checkpoint.name} on {place}. Log: {run.log}")
+        if plan.parts < self.options.resources.parts:
+            self.progress.say(f"Note: a part needs an engine of its own, so this job runs in {plan.parts} part(s).")
         if plan.engines_waiting:
             self.progress.say(
                 f"Note: {plan.engines_waiting} engine(s) are waiting for GPUs, and join when the cluster has them."

@@ -1,7 +1,7 @@
 """Sizes the actor pools to the cluster, and refuses sizes with which Ray would wait for ever."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
@@ -26,6 +26,7 @@ class ResourceOptions(EngineOptions):
     fetch_actors: _Count | None = None
     cpu_actors: _Size = None
     engine_actors: _Size = None
+    parts: _Count = 1
     block_rows: _Count | None = None
     image_memory_gb: float | None = Field(None, gt=0)
     wait_minutes: float = Field(30, ge=0)
@@ -46,7 +47,8 @@ class ResourceOptions(EngineOptions):
     @property
     def pool_keys(self) -> list[str]:
         """The keys that are set and that ask for Ray's actor pools."""
-        return [f"resources.{key}" for key in ("fetch_actors", "cpu_actors", "engine_actors") if getattr(self, key)]
+        pools = [key for key in ("fetch_actors", "cpu_actors", "engine_actors") if getattr(self, key)]
+        return [f"resources.{key}" for key in pools + ["parts"] * (self.parts > 1)]
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,14 @@ class ResourcePlan:
     block_rows: int | None  # None: by the job's pace
     engines_waiting: int  # for GPUs that the cluster does not have yet
     local: bool = False  # all in one process, so no pool can be resized
+    parts: int = 1  # drivers
+    part: int = 0
+
+    @property
+    def own_engines(self) -> Pool:
+        """This part's share."""
+        least, most = (len(range(self.part, size, self.parts)) for size in (self.engine.actors, self.engine.most))
+        return replace(self.engine, actors=max(1, least), most=most)
 
 
 def gpus_per_engine(options: ResourceOptions, nodes: list[Node]) -> float:
@@ -99,7 +109,7 @@ def plan_resources(
     block_rows = options.block_rows or FEWEST_BLOCK_ROWS
     blocks = math.ceil(rows / block_rows)
     hosts = [node for node in nodes if node.cpus] or nodes
-    room = sum(_engines_on(node, share) for node in nodes) if share else len(hosts)
+    room = sum(_engines_on(node, share) for node in nodes) if share else max(len(hosts), options.parts)
     engines, most_engines = _range(options.engine_actors or max(1, min(room, blocks)))
     if share and engines > room and not can_grow:
         raise UsageError(
@@ -107,7 +117,7 @@ def plan_resources(
             f"{sum(node.gpus for node in nodes):g} GPU(s); lower resources.engine_actors or resources.gpus_per_engine"
         )
 
-    readers = max(2, int(cpus) // 16)
+    readers, parts = max(2, int(cpus) // 16), min(options.parts, most_engines)
     free = cpus - math.ceil(readers * _READER_CPUS)
     fetchers = options.fetch_actors or min(math.ceil(cpus / 16) or 1, blocks)
     # With no GPU the engine needs the cores, and preparing a row costs far less than answering it.
@@ -128,7 +138,7 @@ def plan_resources(
     fetched, prepared = _limits(options, share, preparing=max(64, 4 * math.ceil(most_workers / most_engines)))
     behind_urls = min(_BLOCKS_BEHIND_URLS, blocks // most_engines) * has_urls
     return ResourcePlan(
-        readers=readers,
+        readers=max(2, readers // parts),
         # A pool that grows may take every CPU, so readers then ask for none. Nor does an engine that has a GPU.
         reader_cpus=0 if (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
         fetch=Pool(fetchers, fetchers, each),
@@ -141,6 +151,7 @@ def plan_resources(
         engine_blocks=max(8, math.ceil(prepared.rows / block_rows), behind_urls),
         block_rows=options.block_rows,
         engines_waiting=max(0, engines - room) if share else 0,
+        parts=parts,
     )
 
 
@@ -169,8 +180,7 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
 
 
 def _limits(options: ResourceOptions, share: float, preparing: int) -> tuple[Limit, Limit]:
-    batch = options.max_batch or max(options.batch_limit(gpu=share > 0), options.concurrency)
-    rows = 2 * batch  # a full batch, and as many queued
+    rows = 2 * options.batch_limit(gpu=share > 0)  # a full batch, and as many queued
     size = int(GIB * (options.image_memory_gb or (10 * min(1, share) if share else 0.5)))
     files, pixels = size // 5, size - size // 5
     started = max(_ROWS_BEHIND_URLS, 2 * rows)

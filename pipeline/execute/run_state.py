@@ -35,7 +35,7 @@ class RunState:
     def __init__(self, planner: Planner, records: Records, before: Snapshot, signals: Signals) -> None:
         self.planner, self.records, self.signals = planner, records, signals
         self.scan, self.output, self.id = planner.scan, before.output, records.top.run_id
-        self.log, self.part_names = log_of(self.id), (f"part-{self.id}-{number:05}" for number in count(1))
+        self.log, self.part_names = log_of(self.id), map(f"part-{self.id}-{{:05}}".format, count(1))
         self._before, self._steps = before, {step.name: step for step in planner.steps}
         self._discarded = {name: one for name, one in before.steps.items() if self._steps[name].settings.is_new}
         self._first = Changes()  # the run's first commit

@@ -41,13 +41,13 @@ class StepOptions:
     was_left_out: bool = False  # of the last run, so it may not fit the other steps' results
 
 
-def with_outcomes(rows: str, steps: list["Diff"]) -> str:
-    """The query, with a column `outcomes` of these steps'."""
+def with_outcomes(rows: str, steps: dict[str, str]) -> str:
+    """The query, with a column `outcomes` from these steps' tables."""
     if not steps:
         return rows
-    own = ", ".join(f"{identifier(step.name)} := o{number}.outcome" for number, step in enumerate(steps))
+    own = ", ".join(f"{identifier(name)} := o{number}.outcome" for number, name in enumerate(steps))
     packed = f"select id, struct_pack(status, {_OUTCOME}) as outcome from "
-    joins = "".join(f" left join ({packed}{step.outcomes}) o{number} using (id)" for number, step in enumerate(steps))
+    joins = "".join(f" left join ({packed}{one}) o{number} using (id)" for number, one in enumerate(steps.values()))
     return f"select r.*, struct_pack({own}) as outcomes from ({rows}) r{joins}"
 
 
@@ -194,7 +194,8 @@ class Diff:
         if count >= _MANY_TOUCHED:
             say(f"{count:,} row(s) or their image files were touched. Comparing them with their results.")
         parts = {number: db.parts[number] for (number,) in db.all(f"select distinct part from {candidates}")}
-        lists = source.lists_of(with_outcomes(f"from {touched}", self.reads)).values()
+        read = {step.name: step.outcomes for step in self.reads}
+        lists = source.lists_of(with_outcomes(f"from {touched}", read)).values()
         for rows in source.scan.map(Recheck(options.reading, options.fetch, options.decode, parts), lists):
             db.insert(rows, verdicts)
         return verdicts

@@ -59,8 +59,8 @@ class Plan:
         ]
         merged = "select * replace (flatten(list(steps)) as steps, flatten(list(failed_before)) as failed_before)"
         rows = own[0] if len(own) == 1 else f"{merged} from ({' union all '.join(own)}) group by all"
-        read = {step.name: step for name in names for step in self.steps[name].reads}
-        work = self.source.lists_of(with_outcomes(rows, list(read.values())))
+        read = {step.name: step.outcomes for name in names for step in self.steps[name].reads}
+        work = self.source.lists_of(with_outcomes(rows, read))
         for table in todo.values():
             db.run(f"drop table {table}")
         return work

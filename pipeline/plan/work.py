@@ -18,6 +18,9 @@ from pipeline.store.sql import Database, literal
 from stages.core.errors import UsageError
 from stages.core.record import Fingerprint
 
+_RUN = 16  # neighbouring rows that go into one cut, since they may share an image
+CUT_SQL = f"position // {_RUN} % {{1}} = {{0}}"
+
 
 class Listed(NamedTuple):
     id: str
@@ -33,10 +36,13 @@ class Work:
 
     shard: Shard
     file: Part
+    cut: int = 0  # only these of its rows, where several drivers share a shard
+    cuts: int = 1
 
     def read(self, reading: ReadOptions) -> Iterator[Listed]:
         """A row comes only from the place that the scan found it in, and only as it was then. So none comes twice."""
-        entries, copies = tee(entry for batch in self.file.batches() for entry in batch.to_pylist())
+        listed = (entry for batch in self.file.batches() for entry in batch.to_pylist())
+        entries, copies = tee(one for one in listed if one["position"] // _RUN % self.cuts == self.cut)
         rows = read_shard(self.shard, reading, (entry["position"] for entry in copies))
         for (row_id, row), entry in zip(rows, entries, strict=False):
             fingerprint, _ = fingerprint_of(row, reading.input)

@@ -1,5 +1,6 @@
 """The output folder, on any fsspec store. A file appears in it whole or not at all."""
 
+import copy
 import errno
 import os
 import re
@@ -66,7 +67,7 @@ class OutputOptions(Options):
 class Output:
     def __init__(self, path: str, lease: str | None = None) -> None:
         """With a `lease`, it is changed only while that file of `pipeline.store.lock` is there."""
-        self.lease = lease
+        self.lease, self.fence = lease, ""
         self.progress: dict[str, Any] = {}  # how the run is going, which the lease's heartbeat publishes
         self.address = resolve(path).rstrip("/")
         self.local = scheme_of(self.address) == "file"
@@ -78,7 +79,12 @@ class Output:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the store for itself."""
-        return Output, (self.address, self.lease)
+        return Output, (self.address, self.lease), {"fence": self.fence}
+
+    def fenced_by(self, name: str) -> "Output":
+        """One that is changed only while that file is there too."""
+        (fenced := copy.copy(self)).fence = name
+        return fenced
 
     def __str__(self) -> str:
         return redact_address(self.address)
@@ -161,7 +167,7 @@ class Output:
             return self._store.open(f"{self._root}/{name}", "rb", cache_type="none")
 
     def _check_lease(self) -> None:
-        if self.lease and not self.exists(self.lease):
+        if not all(map(self.exists, filter(None, (self.lease, self.fence)))):
             raise RunFailedError(
                 f"its lock on {self} is gone: another run took over, or a node cannot reach the folder"
             )

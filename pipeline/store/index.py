@@ -2,6 +2,9 @@
 
 import hashlib
 import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -49,6 +52,16 @@ def add_file(output: Output, kind: str, rows: pa.Table) -> Part:
     content = stream.getvalue().to_pybytes()
     output.write(name := f"{INDEX}/{kind}-{hashlib.sha256(content).hexdigest()[:32]}.parquet", content)
     return Part(output, name, len(content))
+
+
+@contextmanager
+def fence(output: Output) -> Iterator[Output]:
+    """The output, for a process that must write nothing after this block, even if it cannot be ended."""
+    output.write(name := f"{INDEX}/fence-{uuid.uuid4().hex}", b"open")
+    try:
+        yield output.fenced_by(name)
+    finally:
+        output.remove(name)
 
 
 def clean_up(output: Output) -> None:

@@ -23,24 +23,25 @@ class BlockSize:
     def __init__(self, config: ActorConfig, plan: ResourcePlan) -> None:
         self.rows = plan.block_rows or FEWEST_BLOCK_ROWS
         self._config, self._plan = config, plan
-        self._time, self._totals, self._recent = time.monotonic(), (0, 0), [0.0, 0.0, 0.0]
+        self._time, self._ended = time.monotonic(), 0
+        self._rows = self._worked = 0.0  # of late
 
-    def note(self, ended: int, size: int, left: int, engines: int) -> None:
-        """`ended` and `size` are the rows and bytes so far, and `engines` those that are at work."""
+    def note(self, ended: int, row_bytes: float, left: int, engines: int) -> None:
+        """`ended` are the rows so far, and `engines` those that are at work."""
         seconds, self._time = time.monotonic() - self._time, time.monotonic()
-        news = ended - self._totals[0], size - self._totals[1], seconds * engines
-        kept, self._totals = math.exp(-seconds / _MEMORY_SECONDS), (ended, size)
-        rows, filled, worked = self._recent = [kept * old + new for old, new in zip(self._recent, news, strict=True)]
-        if self._plan.block_rows or not (rows and filled and worked):
+        kept = math.exp(-seconds / _MEMORY_SECONDS)
+        self._rows, self._worked = kept * self._rows + ended - self._ended, kept * self._worked + seconds * engines
+        self._ended = ended
+        if self._plan.block_rows or not (row_bytes and self._worked):
             return
         even = left / (_ROUNDS * self._plan.engine.most * self._plan.engine_blocks)
-        wanted = min(_SECONDS * rows / worked, _MOST_BYTES * rows / filled, even, _MOST_ROWS)
+        wanted = min(_SECONDS * self._rows / self._worked, _MOST_BYTES / row_bytes, even, _MOST_ROWS)
         if (wanted := max(FEWEST_BLOCK_ROWS, 2 ** round(math.log2(max(1, wanted))))) != self.rows:
             self.rows = wanted
             internals.kv_put(self._config.key("block rows"), b"%d" % wanted)
 
 
-def block_sizes(config: ActorConfig, plan: ResourcePlan, task: int) -> Iterator[int]:
+def block_sizes(config: ActorConfig, plan: ResourcePlan, task: str) -> Iterator[int]:
     """A read task's side. The sizes that it takes are recorded, so a retry of it cuts the very same blocks."""
     if plan.block_rows:
         yield from repeat(plan.block_rows)

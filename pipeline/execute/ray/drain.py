@@ -14,7 +14,7 @@ from pipeline.execute.ray import internals
 from pipeline.execute.ray.sink import Sink
 
 _POLL_SECONDS = 0.2
-_LAST_COMMIT_SECONDS = 60
+LAST_COMMIT_SECONDS = 60
 
 
 def drain(dataset: Any, sink: Sink, tick: Callable[[], None]) -> None:
@@ -52,7 +52,7 @@ def drain(dataset: Any, sink: Sink, tick: Callable[[], None]) -> None:
                 if hasattr(bundle := arrivals.get(), "block_refs"):
                     take(bundle)
         with best_effort("commit the finished rows", RayError):
-            sink.flush(_LAST_COMMIT_SECONDS)
+            sink.flush(LAST_COMMIT_SECONDS)
         with best_effort("stop Ray Data", RayError):
             internals.stop_dataset(dataset)
         raise

@@ -10,6 +10,7 @@ from pipeline.execute.resources import ResourcePlan, plan_resources
 from stages.io.address import scheme_of
 
 _NODE_CHECK_SECONDS = 2
+_POLL_SECONDS = 0.2
 
 
 def run_on_ray(execution: Execution) -> ResourcePlan:
@@ -17,12 +18,13 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
     progress.waiting_for = "starting Ray"
     with cluster.connected() as attached:
         # These import Ray, which must come after the cluster's settings.
-        from pipeline.execute.ray import graph, nodes
-        from pipeline.execute.ray.actors.pools import Pools
+        from pipeline.execute.ray import nodes
         from pipeline.execute.ray.drain import drain
         from pipeline.execute.ray.later_work import work_by_shard
         from pipeline.execute.ray.metrics import Exporter
-        from pipeline.execute.ray.sink import STARTING, Sink
+        from pipeline.execute.ray.parts import Parts
+        from pipeline.execute.ray.sink import Sink
+        from pipeline.execute.ray.supervision import STARTING, Supervision
 
         if attached:
             nodes.await_room(resources, lambda text: setattr(progress, "waiting_for", text))
@@ -44,17 +46,22 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
                 next_node_check = time.monotonic() + _NODE_CHECK_SECONDS
             run.planner.check()
             execution.tick()
-            pools.note(sink.beats)
+            supervision.poll()
+            parts.poll()
             if exporter:
-                exporter.update(execution.record.tally, execution.todo, sink.beats)
+                exporter.update(execution.record.tally, execution.todo, supervision.beats)
 
         for planned in execution.rounds():
             progress.waiting_for, progress.statuses = "", [STARTING]
             run.signals.defer()
             with (
-                closing(Sink(execution, plan)) as sink,
-                closing(Pools(steps := execution.steps.placed(plan), sink.config)) as pools,
+                closing(Sink(execution, execution.writer, run.part_names, plan)) as sink,
+                closing(Supervision(execution, steps := execution.steps.placed(plan), sink)) as supervision,
                 work_by_shard(run.planner, execution.names, planned) as work,
+                closing(Parts(execution, steps, supervision.config, sink, work)) as parts,
             ):
-                drain(graph.build(steps, sink.config, work), sink, tick)
+                drain(parts.first_graph(), sink, tick)
+                while parts.poll():
+                    time.sleep(_POLL_SECONDS)
+                    tick()
     return plan

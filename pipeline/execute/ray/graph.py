@@ -5,7 +5,7 @@ read tasks ─► engine actors ─► (sink.py)
                  └──► fetch actors
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
@@ -18,21 +18,24 @@ from pipeline.execute.ray import internals
 from pipeline.execute.ray.actors.engine import EngineActor
 from pipeline.execute.ray.actors.starting import ActorConfig
 from pipeline.execute.ray.block_size import block_sizes
+from pipeline.execute.ray.later_work import GetWork
 from pipeline.execute.resources import ResourcePlan
 from pipeline.execute.step import Pass
-from pipeline.plan.work import Work
 
 QUEUED_BLOCKS = 32  # before the engines and after them, or two for each engine
 
 
-def build(steps: Pass, config: ActorConfig, work: list[Callable[[], Work | None]]) -> ray.data.Dataset:
-    """Each of `work` is called in a read task, and gives that of one shard."""
+def build(steps: Pass, config: ActorConfig, work: list[GetWork], name: str) -> ray.data.Dataset:
+    """Of one of the job's parts, which no other shares its `name` with."""
     plan = steps.resources
     readers = ray.data.TaskPoolStrategy(size=min(plan.readers, len(work)))
-    internals.bound_queues(context := _context(), max(QUEUED_BLOCKS, 2 * plan.engine.most))
+    internals.bound_queues(context := _context(), max(QUEUED_BLOCKS, 2 * plan.own_engines.most))
     with ray.data.DataContext.current(context):
         rows = ray.data.read_datasource(
-            _Source(steps, config, work), override_num_blocks=len(work), num_cpus=plan.reader_cpus, compute=readers
+            _Source(steps, config, work, name),
+            override_num_blocks=len(work),
+            num_cpus=plan.reader_cpus,
+            compute=readers,
         )
         return rows.map_batches(
             EngineActor,
@@ -47,8 +50,8 @@ def build(steps: Pass, config: ActorConfig, work: list[Callable[[], Work | None]
 
 def engine_pool(plan: ResourcePlan) -> Any:
     return ray.data.ActorPoolStrategy(
-        min_size=plan.engine.actors,
-        max_size=plan.engine.most,
+        min_size=plan.own_engines.actors,
+        max_size=plan.own_engines.most,
         max_concurrent_calls_per_actor=plan.engine_blocks,
         max_tasks_in_flight_per_actor=plan.engine_blocks + 1,
         enable_true_multi_threading=True,
@@ -56,10 +59,12 @@ def engine_pool(plan: ResourcePlan) -> Any:
 
 
 class _Source(ray.data.Datasource):
-    def __init__(self, steps: Pass, config: ActorConfig, work: list[Callable[[], Work | None]]) -> None:
+    def __init__(self, steps: Pass, config: ActorConfig, work: list[GetWork], name: str) -> None:
         super().__init__()
         # Ray asks for the function's name when a task is over 1 MiB, as a shard of many files can be.
-        self._reads = [update_wrapper(partial(_read, one, n, steps, config), _read) for n, one in enumerate(work)]
+        self._reads = [
+            update_wrapper(partial(_read, one, f"{name}/{n}", steps, config), _read) for n, one in enumerate(work)
+        ]
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -69,7 +74,7 @@ class _Source(ray.data.Datasource):
         return [ray.data.ReadTask(read, unknown) for read in self._reads]
 
 
-def _read(work_of_shard: Callable[[], Work | None], task: int, steps: Pass, config: ActorConfig) -> Iterator[pa.Table]:
+def _read(work_of_shard: GetWork, task: str, steps: Pass, config: ActorConfig) -> Iterator[pa.Table]:
     if work := work_of_shard():
         yield from (block.to_arrow() for block in steps.read(work, block_sizes(config, steps.resources, task)))
 

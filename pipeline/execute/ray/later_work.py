@@ -12,6 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pipeline.plan.planner import Planner
 from pipeline.plan.work import Work
 
+GetWork = Callable[[], Work | None]  # called in a read task
+
 
 class LaterWork:
     def __init__(self) -> None:
@@ -29,10 +31,8 @@ class LaterWork:
 
 
 @contextmanager
-def work_by_shard(
-    planner: Planner, steps: list[str], known: dict[int, Work]
-) -> Iterator[list[Callable[[], Work | None]]]:
-    now: list[Callable[[], Work | None]] = [partial(known_work, work) for work in known.values()]
+def work_by_shard(planner: Planner, steps: list[str], known: dict[int, Work]) -> Iterator[list[GetWork]]:
+    now: list[GetWork] = [partial(known_work, work) for work in known.values()]
     if planner.plan.is_complete:
         yield now
         return

@@ -1,25 +1,17 @@
-"""The write stage. The driver gathers references to finished blocks, and writer actors commit them as parts."""
+"""The write stage. A driver gathers references to finished blocks, and writer actors commit them as part files."""
 
-import sys
-import time
-import uuid
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import pyarrow as pa
 import ray
 
-from pipeline.execute.execution import Counted, Execution, counted
+from pipeline.execute.execution import Counted, counted
 from pipeline.execute.flow.block import Block
-from pipeline.execute.ray import internals
-from pipeline.execute.ray.actors.heartbeats import BEAT_SECONDS, Beat, Process, Supervisor
-from pipeline.execute.ray.actors.starting import ActorConfig
-from pipeline.execute.ray.block_size import BlockSize
-from pipeline.execute.resources import ResourcePlan
+from pipeline.execute.ray.actors.heartbeats import Beat, Process
+from pipeline.execute.resources import FEWEST_BLOCK_ROWS, ResourcePlan
 from pipeline.execute.writing import PartBuffer, PartWriter, Written
-from stages.core.meter import Metrics, Status
-
-_ACTORS_A_SECOND = 500  # whose reports the driver reads
-STARTING = Status("starting the actors")
+from stages.core.meter import Metrics
 
 
 class Writer:
@@ -29,11 +21,13 @@ class Writer:
         self._parts = parts
         self._beats: dict[Process, Beat] = {}
 
-    def count(self, *tables: pa.Table) -> Counted:
+    def count(self, *tables: pa.Table) -> tuple[Counted, float]:
+        """Also gives the bytes of a row."""
         blocks, metrics = list(map(Block.from_arrow, tables)), Metrics()
         for block in blocks:
             metrics.add(block.metrics)
-        return counted([row for block in blocks for row in block.rows], metrics)
+        rows = [row for block in blocks for row in block.rows]
+        return counted(rows, metrics), sum(table.nbytes for table in tables) / len(rows)
 
     def write(self, name: str, aside: bool, *tables: pa.Table) -> Written:
         return self._parts.write(name, [row for table in tables for row in Block.from_arrow(table).rows], aside)
@@ -46,27 +40,30 @@ class Writer:
         return self._beats.copy()
 
 
+class Listener(Protocol):
+    @property
+    def writes_aside(self) -> bool: ...
+
+    def count(self, finished: Counted) -> None: ...
+
+    def note_written(self, written: Written) -> None: ...
+
+
 class Sink:
-    def __init__(self, execution: Execution, plan: ResourcePlan) -> None:
-        self._execution = execution
+    def __init__(self, listener: Listener, writer: PartWriter, names: Iterator[str], plan: ResourcePlan) -> None:
+        self._listener = listener
         # They ask for no CPU, because the actors and the readers may hold them all.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
-        self._writers = [actor.remote(execution.writer) for _ in range(plan.readers // 2)]
+        self._writers = [actor.remote(writer) for _ in range(plan.readers // 2)]
         self.status_board = self._writers[0]
-        self.config = ActorConfig(uuid.uuid4().hex, execution.eager, self.status_board, execution.is_served)
-        self._block_size, self._bytes = BlockSize(self.config, plan), 0
-        self._buffer, self._parts = PartBuffer(execution.run.part_names), 0
+        self.block_rows, self.row_bytes = plan.block_rows or FEWEST_BLOCK_ROWS, 0.0  # of late
+        self._buffer, self._parts = PartBuffer(names), 0
         self._counting: list[Any] = []
         self._writing: list[Any] = []
         self._uncounted: list[Any] = []
-        pools = {"fetch": plan.fetch.actors, "preprocess": plan.cpu.actors}
-        pools |= {} if plan.gpus_per_engine else {"generate": plan.engine.actors}
-        self._supervisor = Supervisor(execution.options.resources.hang_minutes, pools)
-        self._asked, self._ask_again = self.status_board.beats.remote(), 0.0
 
     def add(self, block: Any, size: int) -> None:
-        self._buffer.add(block, size, self._block_size.rows)
-        self._bytes += size
+        self._buffer.add(block, size, self.block_rows)
         if self._buffer.due:
             self._commit()
         self._uncounted.append(block)
@@ -75,17 +72,6 @@ class Sink:
         if self._buffer.due:
             self._commit()
         self._collect(timeout=0)
-        if time.monotonic() >= self._ask_again and ray.wait([self._asked], timeout=0)[0]:
-            self._execution.count(({}, Metrics(notices=self._supervisor.note(ray.get(self._asked)))))
-            starting = [] if any(process.stage == "generate" for process in self.beats) else [STARTING]
-            self._execution.progress.statuses = [*(beat.status for beat in self.beats.values()), *starting]
-            self._size_blocks()
-            self._asked = self.status_board.beats.remote()
-            self._ask_again = time.monotonic() + max(BEAT_SECONDS, len(self.beats) / _ACTORS_A_SECOND)
-
-    @property
-    def beats(self) -> dict[Process, Beat]:
-        return self._supervisor.beats
 
     @property
     def full(self) -> bool:
@@ -101,15 +87,6 @@ class Sink:
     def close(self) -> None:
         for writer in self._writers:
             ray.kill(writer)
-        internals.kv_delete(self.config.key(""), as_prefix=True)
-
-    def _size_blocks(self) -> None:
-        execution, steps = self._execution, len(self._execution.names)
-        engines = [beat.status for process, beat in self.beats.items() if process.stage == "generate"]
-        at_work = sum(bool(one.rows or one.progress) and not one.phase for one in engines)
-        ended = execution.record.tally.ended
-        left = (execution.todo - ended) // steps if execution.run.plan.is_complete else sys.maxsize
-        self._block_size.note(ended // steps, self._bytes, left, at_work)
 
     @property
     def _writer(self) -> Any:
@@ -117,11 +94,11 @@ class Sink:
 
     def _commit(self) -> None:
         if self._buffer.blocks:
-            (name, blocks), aside = self._buffer.take(), self._execution.run.writes_aside
+            (name, blocks), aside = self._buffer.take(), self._listener.writes_aside
             self._parts += 1
             self._writing.append(self._writer.write.remote(name, aside, *blocks))
             if aside:  # this part decides where the next one goes
-                self._execution.note_written(ray.get(self._writing.pop()))
+                self._listener.note_written(ray.get(self._writing.pop()))
 
     def _collect(self, timeout: float) -> None:
         if self._uncounted:
@@ -129,7 +106,8 @@ class Sink:
             self._uncounted = []
         written, self._writing = ray.wait(self._writing, num_returns=len(self._writing), timeout=timeout)
         for one in ray.get(written):
-            self._execution.note_written(one)
+            self._listener.note_written(one)
         tallied, self._counting = ray.wait(self._counting, num_returns=len(self._counting), timeout=timeout)
-        for finished in ray.get(tallied):
-            self._execution.count(finished)
+        for finished, row_bytes in ray.get(tallied):
+            self._listener.count(finished)
+            self.row_bytes = row_bytes

@@ -15,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from pipeline.execute.flow.feed import Feed
 from pipeline.execute.ray.actors.starting import ActorConfig
 from pipeline.execute.ray.actors.workers import Answer, Item
+from pipeline.execute.resources import Pool, ResourcePlan
 from pipeline.execute.step import Pass, Step
 from stages.core.meter import Meter
 from stages.core.record import Record
@@ -30,8 +31,8 @@ class ActorFeed(Feed):
         super().__init__(meter)
         plan = steps.resources
         # One row in a call, or a URL that hangs would hold the others.
-        self._fetchers_pool = _Pool(meter, config, "fetch", plan.fetch.most, calls=plan.fetched.rows, rows=1)
-        self._cpu_pool = _Pool(meter, config, "preprocess", plan.cpu.most, calls=2, rows=32)
+        self._fetchers_pool = _Pool(meter, config, "fetch", _some_of(plan.fetch, plan), calls=plan.fetched.rows, rows=1)
+        self._cpu_pool = _Pool(meter, config, "preprocess", _some_of(plan.cpu, plan), calls=2, rows=32)
 
     def load_stages(self, steps: Pass) -> None:
         """The CPU actors have them."""
@@ -44,6 +45,12 @@ class ActorFeed(Feed):
 
     async def prepare(self, step: Step, record: Record) -> None:
         await self._cpu_pool.run(step.name, record)
+
+
+def _some_of(pool: Pool, plan: ResourcePlan) -> list[int]:
+    """In a large cluster an engine uses a sample of the actors, or each of them would have hundreds of connections."""
+    count = min(pool.actors, max(64, 16 * pool.actors // plan.engine.actors))
+    return [*random.sample(range(pool.actors), count), *range(pool.actors, pool.most)]
 
 
 class _Sent(NamedTuple):
@@ -60,10 +67,12 @@ class _Actor:
 
 
 class _Pool:
-    def __init__(self, meter: Meter, config: ActorConfig, stage: str, size: int, calls: int, rows: int) -> None:
+    def __init__(
+        self, meter: Meter, config: ActorConfig, stage: str, numbers: list[int], calls: int, rows: int
+    ) -> None:
         """An actor gets at most `calls` at once, of at most `rows` each."""
         self._meter, self._most_calls, self._most_rows = meter, calls, rows
-        self._names = [config.name(stage, number) for number in range(size)]
+        self._names = [config.name(stage, number) for number in numbers]
         self._ready: list[_Actor] = []
         self._changed = asyncio.Event()
         self._error: BaseException | None = None

@@ -16,7 +16,7 @@ from pipeline.errors import RunFailedError
 from pipeline.execute.progress.watchdog import Watchdog, progress_of
 from stages.core.meter import Meter, Status
 
-BEAT_SECONDS = 0.5
+_BEATS_A_SECOND = 500  # from all actors
 _MINUTES_TO_START = 3  # that an actor always gets, however busy its node is
 
 
@@ -32,7 +32,11 @@ class Beat(NamedTuple):
     sign: int  # changes for as long as all is well
 
 
-def start_beating(stage: str, meter: Meter, board: Any, has_timeouts: bool) -> None:
+def beat_seconds(actors: int) -> float:
+    return max(0.5, actors / _BEATS_A_SECOND)
+
+
+def start_beating(stage: str, meter: Meter, board: Any, seconds: float, has_timeouts: bool) -> None:
     """An actor that only waits for others, under time-outs of its own, is well for as long as it reports."""
     import ray
 
@@ -43,7 +47,7 @@ def start_beating(stage: str, meter: Meter, board: Any, has_timeouts: bool) -> N
             status = replace(meter.status)
             must_progress = status.row or (status.rows and not status.phase and not has_timeouts)
             board.report.remote(process, Beat(status, progress_of(status) if must_progress else -number))
-            time.sleep(BEAT_SECONDS)
+            time.sleep(seconds)
 
     threading.Thread(target=beat, name="status", daemon=True).start()
 

@@ -15,6 +15,7 @@ class ActorConfig:
     graph_id: str  # unique in the cluster
     eager: bool = True  # if not, an actor loads only when the first row that has not failed reaches it
     status_board: Any = None  # the actor that gathers each `Status` for the driver's progress line
+    beat_seconds: float = 0
     is_served: bool = False  # so that its engine only waits
 
     def name(self, stage: str, number: int) -> str:
@@ -28,7 +29,8 @@ class ActorConfig:
 def start(stage: str, meter: Meter, config: ActorConfig, load: Callable[[], None]) -> UsageError | None:
     """The caller raises the error with its first rows. From a constructor, the driver would see only a dead actor."""
     if config.status_board:
-        start_beating(stage, meter, config.status_board, stage == "fetch" or (stage == "generate" and config.is_served))
+        has_timeouts = stage == "fetch" or (stage == "generate" and config.is_served)
+        start_beating(stage, meter, config.status_board, config.beat_seconds, has_timeouts)
     gc.disable()  # importing torch makes millions of lasting objects, which need no scanning, now or later
     try:
         if config.eager:

@@ -75,6 +75,21 @@ def test_a_row_that_kills_a_local_run_fails_alone_on_ray_in_the_next_run_and_in_
 
 
 @pytest.mark.long
+def test_a_part_that_dies_is_started_again_and_does_only_the_rows_that_it_had_not_committed(cluster, joined, tmp_path):
+    fault_test = FaultTest(tmp_path, 500, joined, steps=True, questions={77: "kill decode"})
+    with fault_test.start("--parts", "2", "resources.max_batch=8") as run:
+        with fault_test.crawling():
+            run.until(lambda: list(tmp_path.glob("out/two/data/part-*-*-*-*.parquet")))  # the second part's
+            cluster.titled("Part")[0].kill()
+        assert run.wait() == 0, run.stderr
+    fault_test.check()
+    assert stored(fault_test.output / "one", "errors")["77"]["error"] == "crashed"
+    counts = manifest(fault_test.output / "two")["counts"]
+    assert (counts["done"], counts["failed"]) == (len(fault_test.replies), len(fault_test.failures))
+    assert "Part 1 died, and was started again." in run.stderr
+
+
+@pytest.mark.long
 def test_an_output_that_the_workers_cannot_reach_is_refused(joined, tmp_path):
     with FaultTest(tmp_path, 3, joined, output="memory://only-in-the-driver").start() as run:
         assert (run.wait(), "cannot reach output.path" in run.stderr) == (2, True), run.stderr

@@ -1,0 +1,58 @@
+"""What the driver does with the actors' reports: it shows them, ends hung actors, and sizes the pool and the blocks."""
+
+import sys
+import time
+import uuid
+
+import ray
+
+from pipeline.execute.execution import Execution
+from pipeline.execute.ray import internals
+from pipeline.execute.ray.actors.heartbeats import Beat, Process, Supervisor, beat_seconds
+from pipeline.execute.ray.actors.pools import Pools
+from pipeline.execute.ray.actors.starting import ActorConfig
+from pipeline.execute.ray.block_size import BlockSize
+from pipeline.execute.ray.sink import Sink
+from pipeline.execute.step import Pass
+from stages.core.meter import Metrics, Status
+
+STARTING = Status("starting the actors")
+
+
+class Supervision:
+    def __init__(self, execution: Execution, steps: Pass, sink: Sink) -> None:
+        self._execution, self._sink, plan = execution, sink, steps.resources
+        seconds = beat_seconds(plan.fetch.most + plan.cpu.most + plan.engine.most)
+        self.config = ActorConfig(uuid.uuid4().hex, execution.eager, sink.status_board, seconds, execution.is_served)
+        pools = {"fetch": plan.fetch.actors, "preprocess": plan.cpu.actors}
+        pools |= {} if plan.gpus_per_engine else {"generate": plan.engine.actors}
+        self._supervisor = Supervisor(execution.options.resources.hang_minutes, pools)
+        self._block_size, self._pools = BlockSize(self.config, plan), Pools(steps, self.config)
+        self._asked, self._ask_again = sink.status_board.beats.remote(), 0.0
+
+    @property
+    def beats(self) -> dict[Process, Beat]:
+        return self._supervisor.beats
+
+    def poll(self) -> None:
+        if time.monotonic() < self._ask_again or not ray.wait([self._asked], timeout=0)[0]:
+            return
+        execution = self._execution
+        execution.count(({}, Metrics(notices=self._supervisor.note(ray.get(self._asked)))))
+        engines = [beat.status for process, beat in self.beats.items() if process.stage == "generate"]
+        execution.progress.statuses = [*(beat.status for beat in self.beats.values()), *[STARTING] * (not engines)]
+        self._pools.note(self.beats)
+        self._size_blocks(sum(bool(one.rows or one.progress) and not one.phase for one in engines))
+        self._asked = self._sink.status_board.beats.remote()
+        self._ask_again = time.monotonic() + self.config.beat_seconds
+
+    def close(self) -> None:
+        self._pools.close()
+        internals.kv_delete(self.config.key(""), as_prefix=True)
+
+    def _size_blocks(self, engines: int) -> None:
+        execution = self._execution
+        ended, steps = execution.record.tally.ended, len(execution.names)
+        left = (execution.todo - ended) // steps if execution.run.plan.is_complete else sys.maxsize
+        self._block_size.note(ended // steps, self._sink.row_bytes, left, engines)
+        self._sink.block_rows = self._block_size.rows
