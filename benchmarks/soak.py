@@ -18,9 +18,9 @@ from tests.support.jobs.faults import LARGE, FaultTest
 from tests.support.processes import Watched
 
 ACTORS = ["FetchActor", "CpuActor", "EngineActor"]
-TARGETS = [*ACTORS, *ACTORS, "Writer", "Writer", "plan", "plan", "plan", *(f"freeze {name}" for name in ACTORS)]
+TARGETS = [*ACTORS, *ACTORS, "Writer", "Writer", "Part", "plan", "plan", "plan", *(f"freeze {name}" for name in ACTORS)]
 TARGETS += ["worker node", "driver", "driver, by SIGTERM"]
-SETTINGS = ["resources.engine_actors=2", "resources.hang_minutes=0.3", "resources.block_rows=16"]
+SETTINGS = ["resources.engine_actors=2", "resources.hang_minutes=0.3", "resources.parts=2"]
 
 
 def strike(target: str, run: Watched, cluster: Cluster, rng: random.Random) -> None:
@@ -43,14 +43,14 @@ def one_job(cluster: Cluster, fault_test: FaultTest, rng: random.Random, kills: 
             while run.process.poll() is None and kills.total() < wanted and left and not target.startswith("driver"):
                 with suppress(psutil.NoSuchProcess, IndexError):  # there is none of that kind just now
                     time.sleep(0.1)
-                    strike(target := rng.choice(TARGETS if cluster.titled("Actor)") else ["plan"]), run, cluster, rng)
+                    strike(target := rng.choice(TARGETS if cluster.titled("CpuActor") else ["plan"]), run, cluster, rng)
                     kills[target], left = kills[target] + 1, left - 1
                     time.sleep(rng.uniform(1, 4))
             if (status := run.process.wait(timeout=600)) == 0:
                 return
             if not target.startswith("driver"):  # a run that ends by itself must say why, and one more must finish
                 print(f"A run ended with status {status}: {run.stderr.splitlines()[-1]}", flush=True)
-        for process in cluster.titled("Actor)"):  # one that was frozen when its driver went
+        for process in cluster.titled("Actor"):  # one that was frozen when its driver went
             with suppress(psutil.NoSuchProcess):
                 process.resume()
 
