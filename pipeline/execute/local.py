@@ -13,6 +13,7 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
+import psutil
 from PIL import Image
 
 from pipeline.errors import best_effort
@@ -35,7 +36,8 @@ _READ_BYTES = 16 * MIB
 
 
 def plan_here(worker: Worker, resources: ResourceOptions, meter: Meter) -> ResourcePlan:
-    return plan_local(resources, Node(_cpus(), worker.count_gpus(meter) if resources.gpus_per_engine != 0 else 0))
+    gpus = worker.count_gpus(meter) if resources.gpus_per_engine != 0 else 0
+    return plan_local(resources, Node(_cpus(), gpus, psutil.virtual_memory().total))
 
 
 class LocalLoop:

@@ -55,6 +55,7 @@ class ResourceOptions(EngineOptions):
 class Node:
     cpus: float
     gpus: float = 0
+    memory: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ def plan_resources(
     each = 100 // math.ceil(actors / free) / 100  # even shares pack well on any node
     threads = 2 if share else int(min(node.cpus for node in hosts)) // math.ceil(most_engines / len(hosts))
     # A block leaves only with its slowest row, so the engine needs many more rows queued than it has slots.
-    fetched, prepared = _limits(options, share, preparing=max(64, 4 * math.ceil(most_workers / most_engines)))
+    fetched, prepared = _limits(options, share, nodes, preparing=max(64, 4 * math.ceil(most_workers / most_engines)))
     behind_urls = min(_BLOCKS_BEHIND_URLS, blocks // most_engines) * has_urls
     return ResourcePlan(
         readers=max(2, readers // parts),
@@ -161,7 +162,7 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
     if share > node.gpus:
         raise UsageError(f"resources.gpus_per_engine is {share:g}, and this machine has {node.gpus:g} GPU(s)")
     one = Pool(actors=1, most=1, cpus=0)
-    fetched, prepared = _limits(options, share, preparing=2)
+    fetched, prepared = _limits(options, share, [node], preparing=2)
     return ResourcePlan(
         readers=1,
         reader_cpus=0,
@@ -179,9 +180,10 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
     )
 
 
-def _limits(options: ResourceOptions, share: float, preparing: int) -> tuple[Limit, Limit]:
+def _limits(options: ResourceOptions, share: float, nodes: list[Node], preparing: int) -> tuple[Limit, Limit]:
     rows = 2 * options.batch_limit(gpu=share > 0)  # a full batch, and as many queued
-    size = int(GIB * (options.image_memory_gb or (10 * min(1, share) if share else 0.5)))
+    for_a_gpu = min([10 * GIB, *(node.memory / node.gpus / 3 for node in nodes if node.gpus)])
+    size = int(GIB * (options.image_memory_gb or 0) or for_a_gpu * min(1, share) or GIB / 2)
     files, pixels = size // 5, size - size // 5
     started = max(_ROWS_BEHIND_URLS, 2 * rows)
     return Limit(started, files, started, 2 * MIB), Limit(rows, pixels, preparing, pixels // 4)

@@ -46,6 +46,10 @@ class Budget:
     def is_full(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def is_out_of_bytes(self) -> bool:
+        return self.is_full and self._expected > self._limit.bytes
+
     @asynccontextmanager
     async def room(self, order: int) -> AsyncIterator[Callable[[object], None]]:
         """Waits for room, the lowest `order` first. Gives a function with which the row says what it now holds."""
@@ -78,9 +82,14 @@ class Budget:
                 self._rows, self._unsized = self._rows + 1, self._unsized + 1
                 turn.set_result(None)
 
+    @property
+    def _expected(self) -> float:
+        """With one more row."""
+        return self._bytes + (self._unsized + 1) * self._guess
+
     def _has_room(self) -> bool:
-        limit, expected = self._limit, self._bytes + (self._unsized + 1) * self._guess
-        return self._rows < limit.rows and self._unsized < limit.unsized_rows and expected <= limit.bytes
+        limit = self._limit
+        return self._rows < limit.rows and self._unsized < limit.unsized_rows and self._expected <= limit.bytes
 
     def _exchange(self, old: dict[int, int], new: dict[int, int]) -> int:
         """Returns the bytes that no row held before."""

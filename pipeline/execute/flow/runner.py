@@ -48,9 +48,11 @@ class Runner:
                 row.keep_fetched(record)
                 hold(row.files)
             if not record.failure:
-                async with self._budget("prepared", steps.resources.prepared).room(order) as hold_prepared:
+                async with (pixels := self._budget("prepared", steps.resources.prepared)).room(order) as hold_prepared:
                     await self.feed.prepare(step, record)
                     hold(row.files)
+                    if pixels.is_out_of_bytes:
+                        self.meter.count("rows_with_full_image_memory")
                     await self._generate(step, record, hold_prepared)
 
         async with self._budget("fetched", steps.resources.fetched).room(order) as hold:

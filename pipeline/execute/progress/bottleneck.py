@@ -24,13 +24,18 @@ def find_bottleneck(metrics: Metrics, plan: ResourcePlan) -> Bottleneck | None:
     span = seconds["generate"] + seconds["engine_idle"]
     busy = seconds["generate"] / span
     more_cpus = ("use resources.executor=ray and " if plan.local else "") + "raise resources.cpu_actors"
+    replies = sum(count for name, count in metrics.counts.items() if name.startswith("ended_by_"))
+    is_short_of_memory = counts["rows_with_full_image_memory"] > replies / 2
+    is_cache_full = counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2
     if busy >= _BUSY:
         stage, advice = "generate", "the model sets the pace, so add GPUs or nodes; on Ray each gets an engine"
         if counts["requests_queued"] > counts["requests"] / 2:
             advice = "if the server has room, raise resources.concurrency or resources.requests_per_minute"
+        elif is_short_of_memory and not is_cache_full:
+            advice = "rows waited for room for their pixels: if the machine has it, raise resources.image_memory_gb"
         elif counts["requests"]:
             advice = f"the server could be sent more at once: on a long run, {more_cpus}"
-        elif counts["steps_with_full_kv_cache"] > counts["decode_steps"] / 2:
+        elif is_cache_full:
             advice = "rows waited for the KV cache: raise resources.kv_cache_gb"
         elif counts["steps_at_max_batch"] > counts["decode_steps"] / 2 and seconds["generate.decode"] > span / 2:
             advice = "the batch was full: raise resources.max_batch"

@@ -15,7 +15,7 @@ from stages.io.address import locate
 
 def alive() -> list[Node]:
     found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in found]
+    return [Node(resources.get("CPU", 0), resources.get("GPU", 0), resources["memory"]) for resources in found]
 
 
 def await_room(options: ResourceOptions, tell: Callable[[str], None]) -> None:

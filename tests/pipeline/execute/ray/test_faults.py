@@ -86,7 +86,7 @@ def test_a_part_that_dies_is_started_again_and_does_only_the_rows_that_it_had_no
     assert stored(fault_test.output / "one", "errors")["77"]["error"] == "crashed"
     counts = manifest(fault_test.output / "two")["counts"]
     assert (counts["done"], counts["failed"]) == (len(fault_test.replies), len(fault_test.failures))
-    assert "Part 1 died, and was started again." in run.stderr
+    assert manifest(fault_test.output)["notices"] == ["Part 1 died, and was started again."]
 
 
 @pytest.mark.long
