@@ -11,6 +11,7 @@ spec:
     mode: token  # KubeRay keeps the token in a secret with the cluster's name
   enableInTreeAutoscaling: true
   autoscalerOptions:
+    version: v2  # Ray's default. Only if it is named does KubeRay replace a dead pod, as v2 needs, and not restart it.
     idleTimeoutSeconds: 300
   headGroupSpec:
     rayStartParams:

@@ -41,6 +41,8 @@ spec:
                 - name: RAY_AUTH_TOKEN
                   valueFrom:
                     secretKeyRef: {name: panscan, key: auth_token}
+              resources:  # with none, this pod is the first that a full node evicts
+                limits: {cpu: 1, memory: 1Gi}
               volumeMounts:
                 - {name: config, mountPath: /config}
           volumes:

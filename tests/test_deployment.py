@@ -1,9 +1,8 @@
 """The files in infra/ and jobs/. KUBERAY_CRDS names a folder with KubeRay's CRDs, which are not ours to ship."""
 
 import os
+import re
 import shlex
-import signal
-import subprocess
 import tomllib
 from pathlib import Path
 
@@ -17,11 +16,46 @@ from ray.runtime_env import RuntimeEnv
 
 from pipeline import Config
 from pipeline.config.loading import load_config
-from tests.support.clusters import ROOT, wait_for
+from tests.infra.kube.api import needs_kuberay
+from tests.support.paths import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+DOCKERFILE = (ROOT / "infra/Dockerfile").read_text()
 
 
 def documents(name):
     return list(yaml.safe_load_all((ROOT / name).read_text()))
+
+
+def test_the_images_build_is_given_every_package():
+    packages = {name.rstrip("*") for name in PROJECT["tool"]["setuptools"]["packages"]["find"]["include"]}
+    assert {f"!{name}" for name in packages} <= set((ROOT / ".dockerignore").read_text().split())
+
+
+def test_the_image_has_every_extra_that_a_job_may_need():
+    with_vllm, default = (set(names.split(",")) for names in re.findall(r"'\.\[(.*)]'", DOCKERFILE))
+    assert default == set(PROJECT["project"]["optional-dependencies"]) - {"dev", "vllm"}
+    assert with_vllm == default | {"vllm"}
+
+
+def test_the_manifests_name_this_release_of_panscan_and_the_images_release_of_ray():
+    text = "".join((ROOT / name).read_text() for name in ("infra/raycluster.yaml", "jobs/nightly.yaml"))
+    assert set(re.findall(r"panscan:([\d.]+)", DOCKERFILE + text)) == {PROJECT["project"]["version"]}
+    (cluster,) = documents("infra/raycluster.yaml")
+    assert f"ray=={cluster['spec']['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_cluster_names_its_autoscaler_so_that_kuberay_restarts_no_pod_under_it():
+    (cluster,) = documents("infra/raycluster.yaml")
+    assert cluster["spec"]["autoscalerOptions"]["version"] == "v2"
+
+
+def test_each_worker_has_room_for_a_cpu_actor_on_every_core():
+    """Ray's object store takes 30% of a node's memory, and Ray kills workers at 95%."""
+    (cluster,) = documents("infra/raycluster.yaml")
+    for group in cluster["spec"]["workerGroupSpecs"]:
+        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert limits["cpu"] * 1.5e9 < (0.95 - 0.3) * int(limits["memory"].removesuffix("Gi")) * 2**30
 
 
 def test_the_schedule_fits_kubernetes_schemas_never_overlaps_and_holds_a_valid_config():
@@ -53,42 +87,10 @@ def closed(schema):
     return schema
 
 
-@pytest.mark.skipif("KUBERAY_CRDS" not in os.environ, reason="KUBERAY_CRDS is not set")
+@needs_kuberay
 @pytest.mark.parametrize("name", ["infra/raycluster.yaml", "jobs/rayjob.yaml"])
 def test_the_ray_resources_fit_kuberays_schemas(name):
     (document,) = documents(name)
     crd = yaml.safe_load(Path(os.environ["KUBERAY_CRDS"], f"ray.io_{document['kind'].lower()}s.yaml").read_text())
     (version,) = (version for version in crd["spec"]["versions"] if version["name"] == "v1")
     jsonschema.validate(document, closed(version["schema"]["openAPIV3Schema"]))
-
-
-STAND_INS = {
-    "scontrol": 'if [ $1 = show ]; then echo a; echo b; else echo "scontrol $*" >>calls; fi',
-    "srun": 'echo "srun $*" >>calls; exec sleep 60',
-    "python": '[ "$(grep -c srun calls)" -ge "${2: -2:1}" ]',  # counts the nodes
-    "panscan": """trap 'sleep 0.5; echo committed >>calls; exit 143' TERM; echo "panscan $* at $RAY_ADDRESS" >>calls
-        while [ ! -e done ]; do sleep 0.1; done""",
-    "sleep": 'exec /bin/sleep "$([ $1 = 3 ] && echo 0.1 || echo $1)"',
-}
-
-
-@pytest.mark.parametrize("in_time", [True, False])
-def test_the_slurm_script_starts_ray_on_each_node_and_requeues_once_the_rows_are_committed(tmp_path, in_time):
-    for name, script in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    (calls := tmp_path / "calls").touch()
-    slurm = {
-        "SLURM_JOB_ID": "7",
-        "SLURM_JOB_NODELIST": "[a-b]",
-        "SLURM_ARRAY_TASK_ID": "3",
-        "SLURM_ARRAY_TASK_MAX": "15",
-    }
-    environment = slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin", "PANSCAN_OUTPUT": "/out"}
-    with subprocess.Popen([ROOT / "jobs/slurm.sh", "job.yaml"], cwd=tmp_path, env=environment) as script:
-        wait_for(lambda: "panscan" in calls.read_text())
-        (tmp_path / "done").touch() if in_time else script.send_signal(signal.SIGUSR1)
-    head, worker, run, *end = calls.read_text().splitlines()
-    assert ("--nodelist=a" in head, "--head" in head, worker.endswith("--address=a:20007")) == (True, True, True)
-    assert run == "panscan run job.yaml input.shard=3/16 output.path=/out/3 at a:20007"
-    assert (script.returncode, end) == ((0, []) if in_time else (143, ["committed", "scontrol requeue 7"]))

@@ -1,0 +1,1 @@
+"""A Kubernetes control plane with no nodes, and what runs its pods in their place."""
