@@ -32,6 +32,13 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          initContainers:
+            - name: await-head  # for about ten minutes, in case KubeRay is replacing it
+              image: panscan:0.2.0
+              command: [wget, --output-document=-, --tries=60, --timeout=10, --retry-connrefused, --retry-on-host-error,
+                        --retry-on-http-error=503, "http://panscan-head-svc:8265/api/gcs_healthz"]
+              resources:
+                limits: {cpu: 1, memory: 1Gi}
           containers:
             - name: submit
               image: panscan:0.2.0

@@ -1,6 +1,5 @@
 """The image: on its own, and as the pods of the manifests, whose commands run as they are written."""
 
-import json
 import os
 import subprocess
 
@@ -14,8 +13,7 @@ from reportlab.pdfgen.canvas import Canvas
 
 from tests.infra.kube.api import control_plane, needs_kuberay
 from tests.infra.kube.containers import Runtime
-from tests.infra.kube.ray_cluster import RayCluster, manifest
-from tests.support import servers
+from tests.infra.kube.ray_cluster import RayCluster, groups_of, manifest
 from tests.support.clusters import ROOT, wait_for
 from tests.support.hub import Hub
 from tests.support.jobs.echo import executors, stored
@@ -29,7 +27,7 @@ ENTRYPOINT = manifest("jobs/rayjob.yaml")["spec"]["entrypoint"]
 ON_THE_CPU = "resources.gpus_per_engine=0"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def runtime(tools, tmp_path_factory):
     with Runtime(tools, tmp_path_factory.mktemp("containers"), f"panscan-{TARGET}" if TARGET else "panscan") as one:
         yield one
@@ -62,8 +60,7 @@ def test_a_job_gives_the_models_own_tokens_for_a_photo_and_draws_a_pdf_that_lack
     runtime, checkpoint, executor
 ):
     folder, model = runtime.volume(), checkpoint("gemma3")
-    subprocess.run(["cp", "-r", "--no-preserve=mode", model, folder / "model"], check=True)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    subprocess.run(["cp", "-r", "--no-preserve=mode", model, folder / "model"], check=True)  # which only root may read
     registerFont(UnicodeCIDFont("STSong-Light"))
     page = Canvas(str(folder / "page.pdf"), pagesize=(100, 100), initialFontName="STSong-Light")
     page.drawString(10, 50, "你好")
@@ -78,74 +75,69 @@ def test_a_job_gives_the_models_own_tokens_for_a_photo_and_draws_a_pdf_that_lack
     assert photo["completion_token_ids"] == oracle.completion(model, oracle.inputs(model, chat), 5)
 
 
-class TestTheManifests:
-    """The bucket is on moto's S3 server, and the model is a small random Gemma 3 on a mock of the Hub."""
+@pytest.fixture
+def api(tools, tmp_path):
+    with control_plane(tools, tmp_path) as started:
+        started.apply("jobs/nightly.yaml")
+        yield started
 
-    @pytest.fixture(scope="class")
-    def api(self, tools, tmp_path_factory):
-        with control_plane(tools, tmp_path_factory.mktemp("kubernetes")) as started:
-            started.apply("jobs/nightly.yaml")
-            yield started
 
-    @pytest.fixture(scope="class")
-    def bucket(self, api, checkpoint, runtime):
-        with s3_server() as store, servers.serving() as hub:
-            model = yaml.safe_load(api.get("configmap", "panscan-nightly")["data"]["job.yaml"])["model"]["name"]
-            hub.routes = Hub(model, checkpoint("gemma3"), lambda handler, _, content: handler.wfile.write(content))
-            variables = store.environment | {"HF_ENDPOINT": hub.url}
-            folder = runtime.volume({"env": "".join(f"{name}={value}\n" for name, value in variables.items())})
-            api.kubectl("create", "secret", "generic", "panscan-credentials", f"--from-env-file={folder}/env")
-            with pytest.MonkeyPatch.context() as patch:
-                for name, value in store.environment.items():
-                    patch.setenv(name, value)
-                files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
-                files.mkdir("my-bucket")
-                yield files
+@pytest.fixture
+def bucket(api, checkpoint, server, monkeypatch, tmp_path):
+    """The manifests' bucket is on moto's S3 server, and their model is a small random Gemma 3 on a mock of the Hub."""
+    model = yaml.safe_load(api.get("configmap", "panscan-nightly")["data"]["job.yaml"])["model"]["name"]
+    server.routes = Hub(model, checkpoint("gemma3"), lambda handler, _, content: handler.wfile.write(content))
+    with s3_server() as store:
+        variables = store.environment | {"HF_ENDPOINT": server.url}
+        (tmp_path / "credentials.env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+        api.kubectl("create", "secret", "generic", "panscan-credentials", f"--from-env-file={tmp_path}/credentials.env")
+        for name, value in store.environment.items():
+            monkeypatch.setenv(name, value)
+        files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        files.mkdir("my-bucket")
+        files.put_file(PHOTOS / "cat.jpg", "my-bucket/photos/cat.jpg")
+        yield files
+        files.rm("my-bucket", recursive=True)  # moto keeps it in this process
 
-    @pytest.fixture(scope="class")
-    def cluster(self, api, bucket, runtime):
-        cluster = RayCluster(api, runtime)
-        nodes = [cluster.start_head(), cluster.start_worker("cpu")]
-        yield cluster
-        for node in nodes:
-            node.stop()
 
-    @staticmethod
-    def add_photo(bucket, name):
-        bucket.put_file(PHOTOS / name, f"my-bucket/photos/{name}")
+def test_the_ray_job_captions_the_bucket_and_the_schedule_awaits_the_head_and_does_only_the_new_photo(
+    api, bucket, runtime
+):
+    cluster, nightly = RayCluster(api, runtime), api.start_job("panscan-nightly", "tonight")
+    waiter = cluster.start_container(nightly, "initContainers")
+    wait_for(lambda: "refused" in waiter.output, explain=lambda: waiter.output)
+    cluster.start_head()
+    cluster.start_worker("cpu")
+    assert waiter.wait() == 0, waiter.output
 
-    def test_the_ray_job_captions_the_bucket_and_the_schedule_then_does_only_the_new_photo(self, api, cluster, bucket):
-        self.add_photo(bucket, "cat.jpg")
-        submitter = cluster.submit(f"{ENTRYPOINT} {ON_THE_CPU}")
-        assert submitter.wait() == 0, submitter.output
-        (first,) = pq.read_table("my-bucket/captions/data", filesystem=bucket).to_pylist()
-        assert "Describe this photo." in json.dumps(first["messages"], default=str)
+    submitter = cluster.submit(f"{ENTRYPOINT} {ON_THE_CPU}")
+    assert submitter.wait() == 0, submitter.output
+    (first,) = pq.read_table("my-bucket/captions/data", filesystem=bucket).to_pylist()
+    assert "Describe this photo." in str(first["messages"])
 
-        self.add_photo(bucket, "coffee.jpg")
-        pod = api.start_job("panscan-nightly", "on-the-cpu")
-        submitter = cluster.start_pod(pod, [*pod["spec"]["containers"][0]["command"], ON_THE_CPU])
-        assert submitter.wait() == 0, submitter.output
-        rows = pq.read_table("my-bucket/captions/data", filesystem=bucket).sort_by("id").to_pylist()
-        assert (rows[0], [row["id"] for row in rows]) == (first, ["cat.jpg", "coffee.jpg"])
+    bucket.put_file(PHOTOS / "coffee.jpg", "my-bucket/photos/coffee.jpg")
+    submitter = cluster.start_container(nightly, command=[*nightly["spec"]["containers"][0]["command"], ON_THE_CPU])
+    assert submitter.wait() == 0, submitter.output
+    rows = pq.read_table("my-bucket/captions/data", filesystem=bucket).sort_by("id").to_pylist()
+    assert (rows[0], [row["id"] for row in rows]) == (first, ["cat.jpg", "coffee.jpg"])
 
-    @needs_kuberay
-    def test_a_job_makes_the_autoscaler_ask_for_a_gpu_and_one_that_cannot_be_used_fails_it_for_good(
-        self, api, cluster, bucket
-    ):
-        def gpu_replicas():
-            assert submitter.process.poll() is None, submitter.output
-            groups = api.get("raycluster", cluster.name)["spec"]["workerGroupSpecs"]
-            return next(group["replicas"] for group in groups if group["groupName"] == "gpu")
 
-        api.install_kuberay_crds()
-        api.apply("infra/raycluster.yaml")
-        autoscaler = cluster.start_autoscaler()
-        self.add_photo(bucket, "rocket.jpg")
-        submitter = cluster.start_pod(pod := api.start_job("panscan-nightly", "on-a-gpu"))
-        assert wait_for(gpu_replicas, 240, lambda: autoscaler.output + submitter.output) == 1
-        worker = cluster.start_worker("gpu")  # whose GPU is only a number
-        status = submitter.wait()
-        worker.stop(), autoscaler.stop()
-        assert "libcuda.so.1, was not found" in submitter.output, submitter.output
-        api.end_pod(pod, status)
-        assert wait_for(lambda: api.outcome("on-a-gpu")) == "PodFailurePolicy"
+@needs_kuberay
+def test_the_schedule_makes_the_autoscaler_ask_for_a_gpu_and_one_that_cannot_be_used_ends_it_for_good(
+    api, bucket, runtime
+):
+    def gpu_replicas():
+        assert submitter.process.poll() is None, submitter.output
+        return groups_of(api.get("raycluster", cluster.name))["gpu"]["replicas"]
+
+    api.install_kuberay_crds()
+    api.apply("infra/raycluster.yaml")
+    cluster, nightly = RayCluster(api, runtime), api.start_job("panscan-nightly", "tonight")
+    cluster.start_head()
+    cluster.start_worker("cpu")
+    autoscaler, submitter = cluster.start_autoscaler(), cluster.start_container(nightly)
+    assert wait_for(gpu_replicas, 240, lambda: autoscaler.output + submitter.output) == 1
+    cluster.start_worker("gpu")  # whose GPU is only a number
+    api.end_pod(nightly, submitter.wait())
+    assert "libcuda.so.1, was not found" in submitter.output, submitter.output
+    assert wait_for(lambda: api.outcome("tonight")) == "PodFailurePolicy"

@@ -55,8 +55,9 @@ class Runtime(ExitStack):
             (folder / name).write_text(text)
         return folder
 
-    def start(self, command, environment=None, mounts=None):
-        name = self.buildah("from", "--pull-never", self._image)
+    def start(self, command, environment=None, mounts=None, host="localhost"):
+        """`host` is a further name for loopback."""
+        name = self.buildah("from", "--pull-never", f"--add-host={host}:127.0.0.1", "--dns=127.0.0.1", self._image)
         self.callback(self.buildah, "rm", name)
         # Finding ray_bootstrap_config.yaml, Ray's daemons do not ask the cloud's metadata service where they are.
         own = self.volume({"ray_bootstrap_config.yaml": "{}"})

@@ -43,28 +43,27 @@ class RayCluster:
         self._api, self._runtime, self._cluster = api, runtime, manifest("infra/raycluster.yaml")
         self.name, self._groups = self._cluster["metadata"]["name"], groups_of(self._cluster)
         self._service = f"{self.name}-head-svc"
-        self._hosts = runtime.volume({"hosts": f"127.0.0.1 localhost {self._service}\n"}) / "hosts"
         self._logs = runtime.volume()
         self._token = {"RAY_AUTH_MODE": self._cluster["spec"]["authOptions"]["mode"]}
         self._token["RAY_AUTH_TOKEN"] = token = secrets.token_urlsafe(32)
         api.kubectl("create", "secret", "generic", self.name, f"--from-literal=auth_token={token}")
 
-    def start_pod(self, pod, command=None, environment=None, mounts=None):
-        """The pod's variables and files come from the API server's secrets and config maps."""
-        (container,) = pod["spec"]["containers"]
+    def start_container(self, pod, kind="containers", command=None, environment=None, mounts=None):
+        """Its variables and files come from the API server's secrets and config maps."""
+        (container,) = pod["spec"][kind]
         variables, volumes = {}, {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
         for source in container.get("envFrom", []):
             variables |= self._secret(source["secretRef"]["name"])
         for one in container.get("env", []):
             source = one.get("valueFrom", {}).get("secretKeyRef")
             variables[one["name"]] = self._secret(source["name"])[source["key"]] if source else one["value"]
-        files = {"/etc/hosts": self._hosts}
+        files = {}
         for mount in container.get("volumeMounts", []):
             if mount["mountPath"] != _ACCOUNT:
                 config_map = self._api.get("configmap", volumes[mount["name"]]["configMap"]["name"])
                 files[mount["mountPath"]] = self._runtime.volume(config_map["data"])
         command = command or container["command"]
-        return self._runtime.start(command, variables | (environment or {}), files | (mounts or {}))
+        return self._runtime.start(command, variables | (environment or {}), files | (mounts or {}), self._service)
 
     def start_head(self):
         flags = " ".join(f"--{name}={value}" for name, value in self._start_parameters("head").items())
@@ -74,7 +73,6 @@ class RayCluster:
         autoscaler = {"RAY_enable_autoscaler_v2": str(version == "v2").lower()}
         head = self._start_node("head", ["/bin/bash", "-c", "--", script], autoscaler, {"/tmp/ray": self._logs})
         wait_for(lambda: is_healthy("http://127.0.0.1:52365/api/healthz"), explain=lambda: head.output)  # the probes
-        return head
 
     def start_worker(self, group):
         """`ray start` will not join a cluster that is held to loopback, so the node starts as the other tests' do."""
@@ -94,7 +92,7 @@ class RayCluster:
         address = f"http://{self._service}:8265"
         wait_for(lambda: is_healthy("http://127.0.0.1:8265/api/gcs_healthz"))
         command = ["/bin/bash", "-ce", "--", f"ray job submit --address {address} -- {entrypoint}"]
-        return self._runtime.start(command, self._token | {"PYTHONUNBUFFERED": "1"}, {"/etc/hosts": self._hosts})
+        return self._runtime.start(command, self._token | {"PYTHONUNBUFFERED": "1"}, host=self._service)
 
     def _secret(self, name):
         return {key: b64decode(value).decode() for key, value in self._api.get("secret", name)["data"].items()}
@@ -113,7 +111,9 @@ class RayCluster:
             "RAY_USAGE_STATS_KUBERAY_IN_USE": "1",
             "PYTHONUNBUFFERED": "1",
         }
-        node = self.start_pod(pod, command, environment, mounts | {"/dev/shm": self._runtime.volume()})
+        node = self.start_container(
+            pod, "containers", command, environment, mounts | {"/dev/shm": self._runtime.volume()}
+        )
         wait_for(lambda: "block forever" in node.output or node.process.poll() is not None, explain=lambda: node.output)
         assert node.process.poll() is None, node.output
         return node
