@@ -5,8 +5,8 @@
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 FROM $BASE AS base
 
-# Triton needs a C compiler to launch the GPU's attention kernel, and KubeRay's probes call wget if a cluster gives no
-# rayVersion. The fonts stand in for those that a PDF does not embed.
+# Triton needs a C compiler to launch the GPU's attention kernel, and jobs/nightly.yaml calls wget.
+# The fonts stand in for those that a PDF does not embed.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     fonts-liberation fonts-noto-core fonts-noto-cjk && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --uid 1000 ray

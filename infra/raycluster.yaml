@@ -11,7 +11,8 @@ spec:
     mode: token  # KubeRay keeps the token in a secret with the cluster's name
   enableInTreeAutoscaling: true
   autoscalerOptions:
-    version: v2  # Ray's default. Only if it is named does KubeRay replace a dead pod, as v2 needs, and not restart it.
+    # Ray's default, which needs a dead pod replaced rather than restarted. KubeRay does that only if it is named.
+    version: v2
     idleTimeoutSeconds: 300
   headGroupSpec:
     rayStartParams:

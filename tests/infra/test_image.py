@@ -1,6 +1,5 @@
 """The image: on its own, and as the pods of the manifests, whose commands run as they are written."""
 
-import os
 import subprocess
 
 import pyarrow.parquet as pq
@@ -22,14 +21,13 @@ from tests.support.models.chats import PHOTOS, image, turn
 from tests.support.stores import s3_server
 
 pytestmark = pytest.mark.slow
-TARGET = os.environ.get("TARGET")
 ENTRYPOINT = manifest("jobs/rayjob.yaml")["spec"]["entrypoint"]
 ON_THE_CPU = "resources.gpus_per_engine=0"
 
 
 @pytest.fixture
 def runtime(tools, tmp_path_factory):
-    with Runtime(tools, tmp_path_factory.mktemp("containers"), f"panscan-{TARGET}" if TARGET else "panscan") as one:
+    with Runtime(tools, tmp_path_factory.mktemp("containers")) as one:
         yield one
 
 

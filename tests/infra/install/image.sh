@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Builds infra/Dockerfile as the image `panscan`, in a store under $INFRA/image. A later build reuses its layers.
-# With TARGET=vllm it builds that target, as `panscan-vllm`.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 tests/infra/install/kubernetes.sh  # the manifests' commands run in this image
@@ -37,4 +36,5 @@ while read -r path; do
 done < <(tr ' ' '\n' <"$folder/pip.conf" | sed -nE 's,/simple/?$,,; s,^(file://)?/,/,p' | sort -u)
 
 buildah build --layers --pull-never --network host "${volumes[@]}" --build-arg BASE=localhost/base \
-    --file infra/Dockerfile ${TARGET:+--target "$TARGET"} --tag "localhost/panscan${TARGET:+-$TARGET}" .
+    --file infra/Dockerfile --tag localhost/panscan .
+buildah rmi --prune  # or each change of the dependencies leaves 8 GB behind

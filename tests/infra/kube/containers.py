@@ -37,9 +37,9 @@ class Container:
 class Runtime(ExitStack):
     """Leaving it ends and removes its containers."""
 
-    def __init__(self, tools, folder, image="panscan"):
+    def __init__(self, tools, folder):
         super().__init__()
-        self._folder, self._image = folder, f"localhost/{image}"
+        self._folder = folder
         self._environment = os.environ | {
             "CONTAINERS_STORAGE_CONF": str(tools / "image/storage.conf"),
             "BUILDAH_RUNTIME": "runc",
@@ -57,7 +57,7 @@ class Runtime(ExitStack):
 
     def start(self, command, environment=None, mounts=None, host="localhost"):
         """`host` is a further name for loopback."""
-        name = self.buildah("from", "--pull-never", f"--add-host={host}:127.0.0.1", "--dns=127.0.0.1", self._image)
+        name = self.buildah("from", "--pull-never", f"--add-host={host}:127.0.0.1", "--dns=127.0.0.1", "panscan")
         self.callback(self.buildah, "rm", name)
         # Finding ray_bootstrap_config.yaml, Ray's daemons do not ask the cloud's metadata service where they are.
         own = self.volume({"ray_bootstrap_config.yaml": "{}"})

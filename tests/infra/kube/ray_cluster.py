@@ -1,6 +1,7 @@
 """Does for infra/raycluster.yaml what KubeRay 1.7's operator and a kubelet would, with every pod on loopback.
 
-The commands and variables follow ray-operator/controllers/ray/common/pod.go and job.go.
+The commands and variables follow ray-operator/controllers/ray/common/pod.go and job.go. Nodes get no --memory, and
+the submitter is one `ray job submit`, without the checks that let KubeRay run it twice.
 """
 
 import secrets
