@@ -11,6 +11,8 @@ spec:
     mode: token  # KubeRay keeps the token in a secret with the cluster's name
   enableInTreeAutoscaling: true
   autoscalerOptions:
+    # Ray's default, which needs a dead pod replaced rather than restarted. KubeRay does that only if it is named.
+    version: v2
     idleTimeoutSeconds: 300
   headGroupSpec:
     rayStartParams:
