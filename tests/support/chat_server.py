@@ -2,6 +2,7 @@
 
 import json
 
+from stages.engines.openai.sight import QUESTION
 from tests.support.servers import status
 
 PATH = "/v1/chat/completions"
@@ -24,4 +25,6 @@ def refuses(number, message, **fields):
 
 
 def is_trial(handler):
-    return handler.body["messages"][0]["content"] == "Say hello."
+    """Whether the request is panscan's own, with no row in it."""
+    content = handler.body["messages"][0]["content"]
+    return content == "Say hello." or (isinstance(content, list) and content[-1].get("text") == QUESTION)

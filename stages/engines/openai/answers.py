@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from stages.core.errors import RowError
 from stages.core.generation import GenerationOptions
 from stages.core.record import FinishReason, Reply
-from stages.engines.openai.schemas import checked
+from stages.engines.openai.schemas import check_start, checked
 
 Scrub = Callable[[str], str]  # makes a server's words fit to be stored
 
@@ -81,6 +81,10 @@ class Answer(BaseModel):
         return self.usage.prompt_tokens if self.usage else None
 
     @property
+    def completion_tokens(self) -> int:
+        return (self.usage and self.usage.completion_tokens) or 0
+
+    @property
     def is_from_a_checkpoint_server(self) -> bool:
         """These fill a sampling field that is left out from the checkpoint or their own flags, not as OpenAI does."""
         return bool(self.timings or self.choices[0].model_fields_set & {"stop_reason", "matched_stop"})
@@ -120,6 +124,8 @@ def _reply(choice: _Choice, options: GenerationOptions, usage: _Usage, scrub: Sc
     text = text.strip()
     if options.constrained and reason == "stop" and (text or not reasoning):
         text = checked(text, options)
+    elif options.constrained:
+        check_start(text, options)
     tokens = choice.logprobs and choice.logprobs.content
     if options.logprobs and text and not tokens:
         raise RowError("no_logprobs", "the server does not honour generation.logprobs")

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
 from stages.core.errors import RowError, UsageError, first_line
@@ -12,6 +13,17 @@ from stages.engines.options import ModelOptions
 from stages.io.address import redact, redact_address
 from stages.io.guard import LONG_HEADERS
 from stages.io.http import retry_after
+
+
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        """uvicorn hangs up just after a 500, with no warning, which would fail the next request on that connection."""
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status == 500 and protocol is not None:
+            await self.read()
+            protocol.close()
+        return self
 
 
 class Client:
@@ -71,6 +83,7 @@ class Client:
                 headers={"Authorization": f"Bearer {self._key}"} if self._key and not self._base.user else {},
                 timeout=aiohttp.ClientTimeout(total=self._timeout),
                 trust_env=True,
+                response_class=_Response,
                 **LONG_HEADERS,
             )
         return self._session

@@ -15,6 +15,7 @@ from stages.engines.openai.client import Client
 from stages.engines.openai.dispatch import Dispatcher
 from stages.engines.openai.fields import Body, Fields
 from stages.engines.openai.refusals import RefusedError
+from stages.engines.openai.sight import Sight
 from stages.engines.openai.truncation import Truncation
 from stages.io.outage import OutageError
 
@@ -26,7 +27,8 @@ class ServedEngine(BaseEngine):
         self._client = Client(settings.model, settings.resources.request_timeout)
         self._dispatcher = Dispatcher(self._client.address, self._trial, settings.resources, engines, meter)
         self._fields = Fields(settings.model, settings.generation, self._accepts, meter)
-        self._truncation = Truncation(self._client, self._count, meter)
+        self._truncation = Truncation(self._client, settings.model.name, self._count, meter)
+        self._sight = Sight(self._client.address, self._count, meter)
         self._opening, self._is_open = asyncio.Lock(), False
         self._trial_has_replied = False
         self._takes_n = True
@@ -69,6 +71,8 @@ class ServedEngine(BaseEngine):
         with self._activity.request():
             answer, replies = await self._ask_adapting(request)
             await self._truncation.check(request, answer)
+            if answer.prompt_tokens:
+                await self._sight.check(request, self._truncation.trial_tokens)
         return replies
 
     async def _ask_adapting(self, request: Request) -> tuple[Answer, list[Reply]]:
@@ -79,16 +83,20 @@ class ServedEngine(BaseEngine):
             try:
                 answered = await self._dispatcher.send(partial(self._ask, body, request))
             except RefusedError as error:
-                if error.retryable:
-                    raise
-                await self._fields.adapt(request.options)
+                await self._adapt(error, request.options)
                 if self._fields.body(request, without) == body:
-                    if not (name := self._fields.named_in(error, body)):
+                    if error.retryable or not (name := self._fields.named_in(error, body)):
                         raise
                     without.append(name)
             else:
                 self._fields.accepted(request.options, without)
                 return answered
+
+    async def _adapt(self, error: RefusedError, options: GenerationOptions, afresh: bool = False) -> None:
+        if not error.retryable:
+            await self._fields.adapt(options, afresh)
+        elif error.is_a_crash:
+            await self._fields.adapt_to_crash(options)
 
     async def _ask(self, body: Body, request: Request) -> tuple[Answer, list[Reply]]:
         answer = await self._post(body)
@@ -136,8 +144,7 @@ class ServedEngine(BaseEngine):
         except RefusedError as error:
             if error.took_the_request:
                 return
-            if not error.retryable:
-                await self._fields.adapt(request.options, afresh=True)
+            await self._adapt(error, request.options, afresh=True)
             if self._fields.body(request) == body:
                 raise
             await self._dispatcher.send_trial(self._trial)

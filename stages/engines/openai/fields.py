@@ -91,6 +91,20 @@ class Fields:
             if not without or await self._accepts(self.body(trial, without)):  # or it has begun to refuse everything
                 self.accepted(options, without)
 
+    async def adapt_to_crash(self, options: GenerationOptions) -> None:
+        """`transformers serve` answers 500 to `stop`. A 500 may pass, so no field that changes a reply is tried."""
+        async with self._adapting:
+            body = self.body(trial := self.trial(options))
+            if _key(options) in self._refused or "stop" not in self._may_go(body):
+                return
+            if await self._accepts(self.body(trial, ["stop"])):
+                try:
+                    await self._accepts(body)
+                except RefusedError as error:
+                    if not error.is_a_crash:
+                        raise
+                    self.accepted(options, ["stop"])
+
     async def _renames_limit(self, refused: Body) -> bool:
         """Not if only its size is refused: a server that ignores the new name would then run with no limit."""
         if _LIMIT not in refused or _LIMIT in self._model.engine_args:

@@ -5,6 +5,8 @@ import io
 from collections.abc import Hashable
 from typing import Any
 
+from PIL.Image import Image
+
 from stages.core.cache import SizedCache
 from stages.core.conversation import Text, wrapped_tool
 from stages.core.errors import RowError
@@ -15,6 +17,7 @@ from stages.core.units import MIB
 from stages.media.pan_and_scan import BEFORE_CROPS, BEFORE_IMAGE
 from stages.media.views import View, views_of
 
+Part = dict[str, Any]
 _CACHE_BYTES = 64 * MIB
 _AS_THEY_ARE = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png"}
 _MOST_LOSSLESS_PIXELS = 4_000_000  # a larger photo, as PNG, is more than many servers take
@@ -25,7 +28,7 @@ class Messages:
 
     def __init__(self, generation: GenerationOptions) -> None:
         self._generation = generation
-        self._recent: SizedCache[Hashable, str] = SizedCache(_CACHE_BYTES, len)
+        self._recent: SizedCache[Hashable, Part] = SizedCache(_CACHE_BYTES, lambda part: len(part["image_url"]["url"]))
 
     def __call__(self, record: Record) -> None:
         options, chat = record.generation or self._generation, record.messages
@@ -40,7 +43,7 @@ class Messages:
             parts = [
                 made
                 for part in message.parts
-                for made in ([_text(part.text)] if isinstance(part, Text) else self._images(next(pictures)))
+                for made in ([text_part(part.text)] if isinstance(part, Text) else self._images(next(pictures)))
             ]
             lines.append(f"{message.role}: " + "".join(part.get("text", "<image>") for part in parts))
             one_text = len(parts) == 1 and "text" in parts[0]  # the form that every server takes in every role
@@ -49,26 +52,33 @@ class Messages:
         record.prompt = "\n".join(lines)
         record.request = Request(record.id, [], options, payload=messages, tools=list(map(wrapped_tool, record.tools)))
 
-    def _images(self, picture: Media) -> list[dict[str, Any]]:
-        whole, *crops = ({"type": "image_url", "image_url": {"url": self._uri(view)}} for view in views_of([picture]))
-        return [_text(BEFORE_IMAGE), whole, _text(BEFORE_CROPS), *crops] if crops else [whole]
+    def _images(self, picture: Media) -> list[Part]:
+        whole, *crops = map(self._part, views_of([picture]))
+        return [text_part(BEFORE_IMAGE), whole, text_part(BEFORE_CROPS), *crops] if crops else [whole]
 
-    def _uri(self, view: View) -> str:
-        if (uri := self._recent.get(view.key)) is None:
-            kind, data = _encoded(view)
-            uri = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-            self._recent.put(view.key, uri)
-        return uri
+    def _part(self, view: View) -> Part:
+        if (part := self._recent.get(view.key)) is None:
+            self._recent.put(view.key, part := image_part(view.pixels(), view.picture.data))
+        return part
 
 
-def _text(text: str) -> dict[str, Any]:
+def parts_of(message: dict[str, Any]) -> list[Part]:
+    content = message["content"]
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 
 
-def _encoded(view: View) -> tuple[str, bytes]:
-    pixels = view.pixels()
-    if pixels.format in _AS_THEY_ARE and view.picture.data:
-        return _AS_THEY_ARE[pixels.format], view.picture.data
+def image_part(pixels: Image, file: bytes | None = None) -> Part:
+    kind, data = _encoded(pixels, file)
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"}}
+
+
+def _encoded(pixels: Image, file: bytes | None) -> tuple[str, bytes]:
+    if pixels.format in _AS_THEY_ARE and file:
+        return _AS_THEY_ARE[pixels.format], file
     kind = "png" if pixels.width * pixels.height <= _MOST_LOSSLESS_PIXELS else "jpeg"
     pixels = pixels.copy()
     pixels.info = {}  # or a colour profile or a transparent colour would act on them a second time

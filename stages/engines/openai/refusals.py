@@ -15,6 +15,10 @@ class RefusedError(RowError):
     field = ""  # of the request, if the server names one
 
     @property
+    def is_a_crash(self) -> bool:
+        return self.kind == "http_500"
+
+    @property
     def took_the_request(self) -> bool:
         """OpenAI answers 400 if a model spends all of its tokens on thinking."""
         return _SPENT_ON_THINKING in self.message

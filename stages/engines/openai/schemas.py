@@ -4,10 +4,13 @@ import json
 from typing import Any
 
 import jsonschema
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from stages.core.errors import RowError, first_line
 from stages.core.generation import GenerationOptions
 
+_JSON: TypeAdapter[JsonValue] = TypeAdapter(JsonValue)
+_FENCE = "```json"  # llama.cpp lets a model write it, and takes it away once the JSON has begun
 # What OpenAI's strict mode refuses.
 _NOT_STRICT = {"allOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas", "patternProperties"}
 
@@ -23,10 +26,25 @@ def checked(text: str, options: GenerationOptions) -> str:
     try:
         jsonschema.validate(value := json.loads(text), _schema(options))
     except (ValueError, RecursionError, jsonschema.ValidationError) as error:
-        key = "choices" if options.choices else "json_schema"
-        message = f"the server did not enforce generation.{key}: {first_line(error)}\nIts reply: {text}"
-        raise RowError("not_structured", message) from None
+        raise _not_enforced(first_line(error), text, options) from None
     return value["choice"] if options.choices else text
+
+
+def check_start(text: str, options: GenerationOptions) -> None:
+    """A reply that was cut off cannot be validated, but it must be JSON as far as it goes."""
+    if _FENCE.startswith(text):
+        return
+    try:
+        _JSON.validate_json(text)
+    except ValidationError as error:
+        if "EOF while parsing" not in (why := error.errors()[0]["msg"]):
+            raise _not_enforced(why, text, options) from None
+
+
+def _not_enforced(why: str, text: str, options: GenerationOptions) -> RowError:
+    key = "choices" if options.choices else "json_schema"
+    message = f"the server did not enforce generation.{key}: {why}\nIts reply: {text}"
+    return RowError("not_structured", message)
 
 
 def _schema(options: GenerationOptions) -> dict[str, Any]:

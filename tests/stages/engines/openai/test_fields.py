@@ -70,6 +70,27 @@ def test_a_refused_field_is_dropped_with_a_note_however_it_is_named(ask, names, 
     assert (sent(ask), len(ask.bodies), f"generation.{names[-1]}," in note) == (ALL - {names[-1]}, 2, True)
 
 
+def test_a_stop_that_makes_the_server_answer_500_is_dropped_and_applied_here(ask):
+    def route(handler):
+        if "stop" not in handler.body:
+            return says("one END two", "length")(handler)
+        handler.protocol_version = "HTTP/1.1"  # uvicorn seems to keep the connection, and then closes it unread
+        handler.reply(500)
+        return handler.rfile.read(1)
+
+    (record,) = ask(route, trial=route, generation=SAMPLED, resources={"request_retries": 0, "outage_minutes": 0})
+    assert (record.reply.text, sent(ask), len(ask.bodies)) == ("one", ALL - {"stop"}, 1)
+    own = ask.harness.record(ASK, stop=("two",))
+    assert ask.harness.answer([own])[0].reply.text == "one END"
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_500_that_passes_costs_no_field(ask, failures):
+    trial = in_turn(*[status(500)] * failures, says())
+    ask(says(), trial=trial, generation=SAMPLED, resources={"request_retries": 0})
+    assert (sent(ask), ask.harness.meter.take().notices) == (ALL, [])
+
+
 def test_a_field_that_only_a_second_try_has_is_dropped_too(ask):
     strict, replies = without(["seed"], status(400)), in_turn(says("one", "length"), status(400), says())
     (record,) = ask(replies, trial=strict, generation={"second_try": {}})

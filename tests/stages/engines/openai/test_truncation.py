@@ -11,12 +11,19 @@ from tests.support.servers import status
 CONTEXT = 1024
 
 
-def cutting(**more):
+def loaded(**contexts):
+    return json.dumps({"models": [{"name": f"{k}:latest", "context_length": v} for k, v in contexts.items()]}).encode()
+
+
+def cutting(written=1, context=CONTEXT, **more):
     def route(handler):
         sizes = [4 + len(message["content"].split()) for message in handler.body["messages"]]
-        while len(sizes) > 1 and sum(sizes) > CONTEXT:
+        while len(sizes) > 1 and sum(sizes) > context:
             del sizes[0]
-        choices, usage = [{"message": {"content": "fine"}}], {"prompt_tokens": min(sum(sizes), CONTEXT)}
+        choices, usage = (
+            [{"message": {"content": "fine"}}],
+            {"prompt_tokens": min(sum(sizes), context), "completion_tokens": written},
+        )
         return status(200, json.dumps({"choices": choices, "usage": usage} | more).encode())(handler)
 
     return route
@@ -32,8 +39,31 @@ def chat(*lengths):
     [([5], False), ([900], False), ([1019], False), ([1030], True), ([400, 1, 5], False), ([1030, 1, 5], True)],
 )
 def test_a_prompt_that_the_server_cut_fails_its_row(ask, server, marks, lengths, is_cut):
-    server.routes["/api/ps"] = json.dumps({"models": [{"context_length": CONTEXT}]}).encode()
+    server.routes["/api/ps"] = loaded(served=CONTEXT)
     (record,) = ask(cutting(**marks), chat(*lengths), trial=cutting(**marks))
+    assert (record.failure.kind if record.failure else record.reply.text) == ("too_long" if is_cut else "fine")
+
+
+@pytest.mark.parametrize(
+    ("contexts", "written", "is_cut"),
+    [
+        ({"served": CONTEXT}, 21, False),
+        ({"served": CONTEXT}, 22, True),
+        ({"another": 512, "served": CONTEXT}, 21, False),
+        ({"another": 8192, "Served": CONTEXT}, 22, True),
+        ({"another": 512}, 5000, False),
+    ],
+)
+def test_a_reply_that_pushed_its_prompt_out_of_the_context_fails_its_row(ask, server, contexts, written, is_cut):
+    server.routes["/api/ps"] = loaded(**contexts)
+    (record,) = ask(cutting(written, system_fingerprint="fp_ollama"), chat(1000))
+    assert (record.failure.kind if record.failure else record.reply.text) == ("too_long" if is_cut else "fine")
+
+
+@pytest.mark.parametrize(("lengths", "is_cut"), [([400, 1, 5], False), ([900, 1, 5], True)])
+def test_a_context_of_2048_may_hide_a_lower_one(ask, server, lengths, is_cut):
+    server.routes["/api/ps"] = loaded(served=2048)
+    (record,) = ask(cutting(context=512, system_fingerprint="fp_ollama"), chat(*lengths))
     assert (record.failure.kind if record.failure else record.reply.text) == ("too_long" if is_cut else "fine")
 
 
