@@ -67,8 +67,8 @@ def serve(model, stack):
 def live(request, model):
     with ExitStack() as stack:
         settings = {"engine": request.param}
-        if request.param == "openai":  # this server answers 500 to a request with `stop`
-            settings |= {"base_url": serve(model, stack), "engine_args": {"stop": None}}
+        if request.param == "openai":
+            settings |= {"base_url": serve(model, stack)}
         harness = Harness(model, model_=settings, pan_and_scan={"enabled": True}, generation={"max_new_tokens": LIMIT})
         engine = stack.enter_context(harness.engine())
 

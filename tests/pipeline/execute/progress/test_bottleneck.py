@@ -19,6 +19,7 @@ PLAN = plan_resources(ResourceOptions(cpu_actors=4, fetch_actors=1), [Node(16, 1
             "generate",
             "max_batch",
         ),
+        ({"generate": 9}, {"ended_by_stop": 9, "rows_with_full_image_memory": 8}, 1, "generate", "image_memory_gb"),
         ({"generate": 40, "engine_idle": 60, "preprocess": 390, "fetch": 99}, {}, 0.4, "preprocess", "cpu_actors"),
         ({"generate": 40, "engine_idle": 60, "preprocess": 100, "fetch": 99}, {}, 0.4, "fetch", "fetch_actors"),
     ],
