@@ -27,6 +27,7 @@ from pipeline.store.index import CATALOG, Catalog, IndexFile, add_file
 from pipeline.store.parts import Map
 from stages.core.record import Fingerprint
 from stages.core.units import GIB
+from stages.io.patience import Patience, in_force
 
 MOST_ROWS_HERE = 50_000  # beyond these, or so many bytes, an input is a large one
 _MOST_BYTES_HERE = 2 * GIB
@@ -99,9 +100,8 @@ class Scan:
         shards = self.shards[start : start + size]
         keys = list(map(self._made_from, shards))
         known = [self._known.get(key or "") for key in keys]
-        lines = iter(
-            self.map(_lines_in, [s for s, file in zip(shards, known, strict=True) if not file and _is_lines(s)])
-        )
+        uncounted = [shard for shard, file in zip(shards, known, strict=True) if not file and _is_lines(shard)]
+        lines = iter(self.map(partial(_lines_in, in_force()), uncounted))
         before, tasks = self._lines_before_next(), []
         for shard, key, file in zip(shards, keys, known, strict=True):
             own = file.lines if file else next(lines) if _is_lines(shard) else 0
@@ -171,7 +171,8 @@ def _is_lines(shard: Shard) -> bool:
     return bool(shard.files[0].span) and shard.format != "parquet"
 
 
-def _lines_in(shard: Shard) -> int:
+def _lines_in(_: Patience | None, shard: Shard) -> int:
+    """The run's patience travels with the task, as it does with any that is given the output."""
     return count_lines(shard.files[0])
 
 

@@ -17,7 +17,8 @@ from pipeline.errors import RunFailedError
 from stages.core.errors import UsageError, first_line
 from stages.core.options import Options
 from stages.io.address import info_of, locate, redact, redact_address, resolve, scheme_of, store_errors
-from stages.io.atomic import atomic_write, move
+from stages.io.atomic import atomic_write, move, remove
+from stages.io.patience import in_force
 
 # What became of a row in a step. A result that is out of date is `replaced`.
 Status = Literal["result", "error", "skip", "not_run", "replaced"]
@@ -77,8 +78,8 @@ class Output:
             raise UsageError(f"cannot open {self}: {first_line(error)}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the store for itself."""
-        return Output, (self.address, self.lease)
+        """Another process opens the store for itself, and waits for stores as this one does."""
+        return Output, (self.address, self.lease), {"_patience": in_force()}
 
     def __str__(self) -> str:
         return redact_address(self.address)
@@ -125,13 +126,10 @@ class Output:
         return atomic_write(f"{self.address}/{name}", temporary, durable=True, before_publish=self._check_lease)
 
     def move(self, source: str, target: str) -> None:
-        self._check_lease()
-        move(f"{self.address}/{source}", f"{self.address}/{target}")
+        move(f"{self.address}/{source}", f"{self.address}/{target}", self._check_lease)
 
     def remove(self, name: str) -> None:
-        self._check_lease()
-        with suppress(FileNotFoundError), store_errors():
-            self._store.rm_file(f"{self._root}/{name}")
+        remove(self._store, f"{self._root}/{name}", self._check_lease)
 
     def remove_drafts(self) -> None:
         """Those that killed writers left."""

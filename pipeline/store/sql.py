@@ -14,9 +14,11 @@ import fsspec
 import pyarrow as pa
 
 from pipeline.errors import RunFailedError
-from pipeline.store.files import Part, UnreadableError
+from pipeline.store.files import Part
+from pipeline.store.outages import interruption
 from stages.core.errors import first_line
 from stages.core.units import MIB
+from stages.io.outage import OutageError
 
 MEMORY_BYTES = 512 * MIB
 _MOST_THREADS = 4  # each needs a share of the memory
@@ -38,7 +40,7 @@ def identifier(name: str) -> str:
 class _Reader:
     """DuckDB's threads share a file, and each seeks and then reads. So each has a position of its own."""
 
-    def __init__(self, part: Part, failures: list[UnreadableError]) -> None:
+    def __init__(self, part: Part, failures: list[BaseException]) -> None:
         self._part, self._failures, self._positions = part, failures, dict[int, int]()
 
     def seek(self, position: int) -> None:
@@ -50,6 +52,9 @@ class _Reader:
             return self._part.output.read_range(self._part.name, start, start + size)
         except OSError as error:
             self._failures.append(self._part.unreadable(error))  # DuckDB keeps only an exception's text
+            raise
+        except (OutageError, KeyboardInterrupt, SystemExit) as error:
+            self._failures.append(error)
             raise
 
     def close(self) -> None:
@@ -65,7 +70,7 @@ class _Parts(fsspec.AbstractFileSystem):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[Part] = []
-        self.failures: list[UnreadableError] = []
+        self.failures: list[BaseException] = []
 
     def _part(self, path: str) -> Part:
         return self.parts[int(path.rpartition("/")[2])]
@@ -169,9 +174,14 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except RuntimeError as error:
+            if str(error) != "Query interrupted":
+                raise
+            self.interrupt()
+            raise interruption() from None
         except (self._errors, OSError, pa.ArrowException) as error:  # the last two come through Arrow's streams
             if failures := self._files.failures:
-                raise failures[0] from None
+                raise next((one for one in failures if not isinstance(one, Exception)), failures[0]) from None
             if "Out of Memory" in (message := str(error)):
                 raise OutOfMemoryError(first_line(error)) from None
             if path := _PATH.search(message.partition("\n")[0]):

@@ -16,6 +16,8 @@ from fsspec.implementations.zip import ZipFileSystem
 from stages.core.errors import first_line
 from stages.io.credentials import mask
 from stages.io.guard import table_session
+from stages.io.object_store import EXTRAS, ObjectStore
+from stages.io.outage import OutageError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"'<>]+")
@@ -68,12 +70,22 @@ def locate(address: str) -> tuple[Any, str]:
 
 def _locate(address: str) -> tuple[Any, str]:
     """Unlike `fsspec.open`, it reads neither `*` nor `::` as syntax."""
-    kind = fsspec.get_filesystem_class(scheme_of(address))
+    try:
+        kind = fsspec.get_filesystem_class(scheme := scheme_of(address))
+    except ImportError as error:
+        if not (extra := EXTRAS.get(scheme)):
+            raise
+        cause = first_line(error.__cause__ or error)
+        raise ImportError(f"{scheme}:// needs the `{extra}` extra: pip install '.[{extra}]' ({cause})") from None
     if "#" in address and "#" not in kind._strip_protocol(address):  # adlfs would take it for another blob
         raise ValueError("this store's client cannot reach a name that holds #")
     # A client lasts as long as the process, and would go on giving a listing's names and sizes after they changed.
     own = {"get_client": table_session} if is_web(address) else {"use_listings_cache": False}
-    return kind(**kind._get_kwargs_from_urls(address), **own), kind._strip_protocol(address)
+    client = kind(**kind._get_kwargs_from_urls(address), **own)
+    return _object_store(client, scheme) if scheme in EXTRAS else client, kind._strip_protocol(address)
+
+
+_object_store = lru_cache(maxsize=64)(ObjectStore)
 
 
 def info_of(store: Any, path: str) -> dict[str, Any] | None:
@@ -120,7 +132,7 @@ def store_errors() -> Iterator[None]:
     """Around a call to a file system: turns the exceptions that each store's client defines into `OSError`."""
     try:
         yield
-    except OSError:
+    except (OSError, OutageError):
         raise
     except Exception as error:
         raise OSError(redact(first_line(error))) from error
