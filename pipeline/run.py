@@ -27,6 +27,7 @@ from pipeline.store.commit import recover
 from pipeline.store.files import Output, writable_output
 from pipeline.store.lock import locked
 from pipeline.store.manifest import PLAIN, new_run_id, prefix_of
+from pipeline.store.outages import waiting_for_stores
 from pipeline.store.snapshot import Snapshot
 from stages.chat.filters import expression
 from stages.core.errors import UsageError
@@ -45,7 +46,7 @@ def run_as(worker_type: type[Worker], config: Config, overwrite: bool = False, r
     _check_redo(redo, overwrite)
     started, steps = time.monotonic(), steps_of(config)
     names, passes = [step.name for step in steps], passes_of(steps)
-    with Signals() as signals, ExitStack() as stack:
+    with Signals() as signals, waiting_for_stores(config.resources.outage_minutes), ExitStack() as stack:
         output, run_id = stack.enter_context(locked(writable_output(config.output.path))), new_run_id()
         recover(output)
         check_can_score(output, config.evaluation, [step.name for step in config.steps])

@@ -27,6 +27,7 @@ from stages.io.address import (
     without_query,
 )
 from stages.io.guard import host_of, served_from_private_host
+from stages.io.outage import OutageError
 
 _CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|_success|_(common_)?metadata|~\$.*\.xls[xm]", re.IGNORECASE)
 _CLUTTER_FOLDERS = ("__MACOSX", "_temporary")
@@ -122,7 +123,7 @@ def _expand(path: str) -> tuple[str, dict[str, str], bool]:
         if not found:
             hint = "; for a dataset on the hub, set input.split" if may_be_on_the_hub(path) else ""
             raise UsageError(f"input.path: {redact_address(path)} matches no file{_neighbours(store, root)}{hint}")
-    except UsageError:
+    except (UsageError, OutageError):
         raise
     except Exception as error:  # each store's client has errors of its own
         raise UsageError(f"input.path: cannot list {redact_address(path)}: {redact(first_line(error))}") from None
