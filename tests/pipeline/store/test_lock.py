@@ -13,13 +13,22 @@ from stages.core.errors import UsageError
 from tests.support.clusters import wait_for
 
 
-def test_of_runs_that_start_together_one_writes(tmp_path):
-    together, outcomes = threading.Barrier(4), []
+@pytest.mark.parametrize("store", ["is a disk", "honours the condition", "ignores it", "refuses it"])
+def test_of_runs_that_start_together_one_writes(tmp_path, s3, store, monkeypatch, capsys):
+    together, outcomes, leases = threading.Barrier(4), [], set()
+    output = Output(str(tmp_path) if store == "is a disk" else f"s3://bucket/{tmp_path.name}")
+
+    def refuses(method, path):
+        leases.update([path] * (method == "PUT" and path.endswith(".json")))
+        return store == "refuses it" and method == "PUT" and path.endswith("/claim") and "NotImplemented"
+
+    monkeypatch.setattr(s3, "refuses", refuses)
+    monkeypatch.setattr(s3, "has_conditions", store != "ignores it")
 
     def contend():
         together.wait()
         try:
-            with lock.locked(Output(str(tmp_path))):
+            with lock.locked(output):
                 outcomes.append("wrote")
                 deadline = time.monotonic() + 20
                 while len(outcomes) < 4 and time.monotonic() < deadline:
@@ -32,6 +41,20 @@ def test_of_runs_that_start_together_one_writes(tmp_path):
         for thread in threads:
             getattr(thread, step)()
     assert sorted(outcomes) == ["refused", "refused", "refused", "wrote"]
+    assert output.listing(".locks") == {}
+    assert store != "honours the condition" or len(leases) == 1
+    assert ("no conditional write" in capsys.readouterr().err) == (store == "refuses it")
+
+
+def test_a_claim_that_a_killed_run_left_is_cleared_and_a_users_file_is_not(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+    (output := Output(f"s3://bucket/{tmp_path.name}")).write(".locks/claim", f".locks/{'0' * 32}.json".encode())
+    with lock.locked(output) as held:
+        assert output.read(".locks/claim").decode() == held.lease
+    output.write(".locks/claim", b"mine")
+    with pytest.raises(UsageError, match="not panscan's"), lock.locked(output):
+        pass
+    assert output.read(".locks/claim") == b"mine"
 
 
 def test_a_lock_from_another_machine_holds_while_it_is_renewed_and_its_stalled_owner_cannot_write(
