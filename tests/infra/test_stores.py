@@ -120,11 +120,14 @@ def test_a_folder_of_images_is_an_input(servers, scheme, tmp_path):
 @on_each
 def test_a_large_job_is_killed_resumed_compacted_and_exported(servers, scheme, tmp_path):
     job = Job(servers(scheme), tmp_path, rows=72_000)
-    with job.start("resources.executor=ray") as killed:
+    lines = job.files.cat_file(f"{job.path}/in/rows.jsonl").splitlines(keepends=True)
+    for number in range(4):  # the last is scanned by a task
+        job.files.pipe_file(f"{job.path}/in/quarter-{number}.jsonl", b"".join(lines[number::4]))
+    with job.start(quarters := f"input.path={job.url}/in/quarter-*.jsonl", "resources.executor=ray") as killed:
         killed.until(lambda: job.names("said/data/part-*"))
         assert "Planning on Ray" in killed.stderr
     assert job.names(".locks/*.json")
-    resumed = job.run("resources.executor=local")
+    resumed = job.run(quarters, "resources.executor=local")
     assert 0 < resumed["skipped"] < resumed["done"] == 72_000
     job.check()
     assert [name.rpartition("/")[2].partition("-")[0] for name in job.names("said/data/*")] == ["merged"]
