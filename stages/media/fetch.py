@@ -21,7 +21,8 @@ from stages.core.record import Media, Record
 from stages.core.units import MIB
 from stages.io.address import is_web, locate, redact, redact_address, scheme_of
 from stages.io.http import LIFTED_BY, WebClient, WebOptions, too_many_bytes
-from stages.io.outage import Outage
+from stages.io.outage import Outage, OutageError
+from stages.io.patience import has_waited_within
 from stages.io.retry import with_retries
 
 T = TypeVar("T")
@@ -148,9 +149,12 @@ class Fetch:
             return await self._web.get(address, download.confined_to, queued)
         reading = asyncio.get_running_loop().run_in_executor(self._threads, read_file, address, self._options.max_bytes)
         try:
-            return await asyncio.wait_for(reading, self._options.timeout)
-        except TimeoutError:
-            raise RowError("timeout", f"not read within {self._options.timeout:g} s (fetch.timeout)", True) from None
+            while not (await asyncio.wait([reading], timeout=(limit := self._options.timeout)))[0]:
+                if not has_waited_within(limit):  # an outage of the store is none of this row's time
+                    raise RowError("timeout", f"not read within {limit:g} s (fetch.timeout)", True)
+            return reading.result()
+        finally:
+            reading.cancel()
 
 
 def _lies_in(folder: str, address: str) -> bool:
@@ -184,7 +188,7 @@ def _located(address: str) -> Iterator[tuple[Any, str]]:
         if local and os.path.exists(address) and not os.path.isfile(address):
             raise IsADirectoryError
         yield locate(address)
-    except RowError:
+    except (RowError, OutageError):
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise RowError("not_found", "no such file") from None

@@ -226,18 +226,23 @@ def test_jobs_wait_out_a_minute_with_no_store_wherever_it_falls_and_can_be_stopp
 
 
 @pytest.mark.slow
-def test_rays_tasks_and_writers_wait_too(servers, tmp_path):
+def test_rays_tasks_and_actors_wait_too(servers, tmp_path):
     """The input is on one store and the output on another, and each is away for longer than its client tries."""
     source, job = Job(servers("gs"), tmp_path, rows=6), Job(servers("s3"), tmp_path, rows=6)
     with Link(source.server.port) as reading, Link(job.server.port) as writing, pytest.MonkeyPatch.context() as patch:
         for name, value in source.server.environment(reading.url).items():
             patch.setenv(name, value)
         writing.cut_at(MOMENTS["writing"], "refuses")
-        with job.start(f"input.path={source.url}/in/rows.jsonl", "resources.executor=ray", through=writing) as run:
+        with job.start(
+            f"input.path={source.url}/in/rows.jsonl", "resources.executor=ray", "fetch.retries=0", through=writing
+        ) as run:
             run.until(lambda: "Executor: ray" in run.stderr)  # so the driver has read it, and a task is next
             reading.cut_at(MOMENTS["input"], "refuses")
-            for link in (reading, writing):
+            for link, then in ((reading, "images"), (reading, None), (writing, None)):
                 run.until(lambda link=link: link.went_down and time.monotonic() > link.went_down + 60)
+                link.went_down = None
+                if then:
+                    link.cut_at(MOMENTS[then], "refuses")
                 link.mend()
             assert finished(run)["done"] == 6
             assert [f"{scheme}://bucket is down" in run.stderr for scheme in ("gs", "s3")] == [True, True]

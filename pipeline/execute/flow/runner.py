@@ -16,11 +16,13 @@ from pipeline.execute.step import Pass, Step
 from stages.chat.expressions import fields_in
 from stages.core.apply import apply_async
 from stages.core.record import AsyncStage, Record
+from stages.io.patience import report_to
 
 
 class Runner:
     def __init__(self, feed: Feed) -> None:
         self.feed, self.meter = feed, feed.meter
+        report_to(self.meter)
         self._engines: dict[str, AsyncStage] = {}
         self._budgets: dict[tuple[str, Limit], Budget] = {}
         self._order = count()

@@ -11,6 +11,7 @@ from pipeline.execute.resources import Node, ResourceOptions, gpus_per_engine
 from pipeline.store.files import Output
 from stages.core.errors import UsageError, first_line
 from stages.io.address import locate
+from stages.io.patience import has_waited_within
 
 
 def alive() -> list[Node]:
@@ -48,6 +49,9 @@ def check_reach(output: Output, local_paths: list[str]) -> None:
     for node, answer in looks.items():
         with suppress(ray.exceptions.RayError):  # a node that has just left
             if what := ray.get(answer):
+                if output.exists(output.lease or "") and has_waited_within(60):  # the store was down for all
+                    check_reach(output, local_paths)
+                    return
                 raise UsageError(f"the node {node} cannot reach {what}; use a store or a mount that all nodes share")
 
 

@@ -23,7 +23,8 @@ from stages.core.meter import Meter
 from stages.io import patience
 from stages.io.address import locate
 from tests.support.clusters import wait_for
-from tests.support.jobs.echo import EchoWorker, echo_config, run_echo
+from tests.support.jobs.echo import EchoWorker, echo_config, run_echo, stored, write_jsonl
+from tests.support.models.chats import encoded, picture
 from tests.support.paths import ROOT
 from tests.support.stores import Link
 
@@ -184,3 +185,18 @@ def test_a_move_keeps_its_source_until_the_copy_is_complete(s3, output, monkeypa
     monkeypatch.setattr(store, "cp_file", copy_later)
     output.move("a", "b")
     assert s3.files.cat(s3.files.find(root)) == {f"{root}/b": b"rows"}
+
+
+@pytest.mark.long
+def test_no_row_is_blamed_for_an_outage_that_outlasts_its_time_out_or_the_limit(s3, link, output, tmp_path):
+    s3.files.pipe_file(image := f"{output}/a.png", encoded(picture(0, (4, 5))))
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"id": 1, "question": "q", "image": image}])
+    fetch = {"timeout": 3, "retries": 0}
+    link.cut_at(r"a\.png", "refuses")
+    with pytest.raises(RunFailedError, match="has been down"):
+        run_echo(tmp_path, rows, fetch=fetch, resources={"outage_minutes": 0.1})
+    assert stored(tmp_path / "out", "errors") == {}
+    link.mend()
+    link.cut_at(r"a\.png", "refuses")
+    threading.Thread(target=lambda: (wait_for(is_waiting), time.sleep(4), link.mend())).start()
+    assert run_echo(tmp_path, rows, fetch=fetch).done == 1

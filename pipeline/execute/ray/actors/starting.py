@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.execute.ray.actors.heartbeats import start_beating
 from stages.core.errors import UsageError
 from stages.core.meter import Meter
+from stages.io.patience import Patience, in_force, report_to
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class ActorConfig:
     status_board: Any = None  # the actor that gathers each `Status` for the driver's progress line
     beat_seconds: float = 0
     is_served: bool = False  # so that its engine only waits
+    patience: Patience | None = field(default_factory=in_force)  # comes into force in the actor
 
     def name(self, stage: str, number: int) -> str:
         return self.key(f"{stage}/{number}").decode()
@@ -28,6 +30,7 @@ class ActorConfig:
 
 def start(stage: str, meter: Meter, config: ActorConfig, load: Callable[[], None]) -> UsageError | None:
     """The caller raises the error with its first rows. From a constructor, the driver would see only a dead actor."""
+    report_to(meter)
     if config.status_board:
         has_timeouts = stage == "fetch" or (stage == "generate" and config.is_served)
         start_beating(stage, meter, config.status_board, config.beat_seconds, has_timeouts)
