@@ -25,14 +25,14 @@ FROM base AS vllm
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 ENV VLLM_USE_FLASHINFER_SAMPLER=0
 # vLLM pins its own torch and transformers. Only Ray's pin applies: a node must have the head's release.
-RUN pip install --no-cache-dir "$(grep ^ray== constraints.txt)" '.[cluster,delta,heic,hub,lora,s3,vllm]'
+RUN pip install --no-cache-dir "$(grep ^ray== constraints.txt)" '.[azure,cluster,delta,gcs,heic,hub,lora,s3,vllm]'
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 USER 1000
 WORKDIR /home/ray
 
 FROM base
-RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster,delta,heic,hub,lora,s3]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[azure,cluster,delta,gcs,heic,hub,lora,s3]'
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 USER 1000

@@ -10,6 +10,7 @@ import typer
 
 from pipeline.cli.arguments import AsJson, Overwrite, Parts, Redo, Settings, with_parts
 from pipeline.config.loading import load_config
+from pipeline.errors import best_effort
 from pipeline.run import run as run_job
 from pipeline.store.files import Output
 from pipeline.store.manifest import Manifest
@@ -34,7 +35,9 @@ def run(
             result = run_job(config, overwrite=overwrite, redo=redo)
     except (KeyboardInterrupt, SystemExit) as stop:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        again = " without --overwrite" if overwrite and _last_run(output) != before else ""
+        again = ", without --overwrite if `panscan status` shows this run's rows" * overwrite
+        with best_effort("read the output"):
+            again = " without --overwrite" if overwrite and _last_run(output) != before else ""
         say(f"Interrupted. The committed rows are kept in {output}. To go on, run the same command{again}.")
         if as_json:
             put_json({"ok": False, "error": "interrupted"})

@@ -76,13 +76,15 @@ class Sink:
     @property
     def full(self) -> bool:
         """Backpressure, for when the store is slow."""
-        return len(self._writing) > max(8, 2 * len(self._writers))
+        return self._must_wait or len(self._writing) > max(8, 2 * len(self._writers))
 
     def flush(self, timeout: float) -> bool:
         """Commits what it holds. Returns whether all was written in time."""
+        if self._must_wait:
+            self._collect(timeout)
         self._commit()
         self._collect(timeout)
-        return not self._writing and not self._counting
+        return not (self._buffer.blocks or self._writing or self._counting)
 
     def close(self) -> None:
         for writer in self._writers:
@@ -92,13 +94,16 @@ class Sink:
     def _writer(self) -> Any:
         return self._writers[self._parts % len(self._writers)]
 
+    @property
+    def _must_wait(self) -> bool:
+        """A part that is being written aside decides where the next one goes."""
+        return self._listener.writes_aside and bool(self._writing)
+
     def _commit(self) -> None:
-        if self._buffer.blocks:
-            (name, blocks), aside = self._buffer.take(), self._listener.writes_aside
+        if self._buffer.blocks and not self._must_wait:
+            name, blocks = self._buffer.take()
             self._parts += 1
-            self._writing.append(self._writer.write.remote(name, aside, *blocks))
-            if aside:  # this part decides where the next one goes
-                self._listener.note_written(ray.get(self._writing.pop()))
+            self._writing.append(self._writer.write.remote(name, self._listener.writes_aside, *blocks))
 
     def _collect(self, timeout: float) -> None:
         if self._uncounted:

@@ -12,8 +12,8 @@ import torch
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from stages.engines.transformers.kernels.triton_kernels import Terms  # noqa: E402
 from stages.engines.transformers.kernels import triton_kernels  # noqa: E402
+from stages.engines.transformers.kernels.triton_kernels import Terms  # noqa: E402
 
 pytestmark = pytest.mark.long
 
