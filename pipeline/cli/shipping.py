@@ -1,4 +1,4 @@
-"""The user's own files that a submitted job needs."""
+"""The files that a submitted job needs: panscan's code, and the user's own."""
 
 import base64
 import os
@@ -10,12 +10,18 @@ from pipeline.config.model import Config
 from stages.chat.prompt import PromptOptions
 from stages.core.conversation import Text
 from stages.core.errors import UsageError
+from stages.core.local_modules import Module, imported_by
 from stages.core.record import Media
 from stages.core.user_code import UserCode
+
+PACKAGES = ("pipeline", "stages")
 
 
 def ship(config: Config, settings: dict[str, Any], folder: Path) -> None:
     """Copies the files into the job's folder, and changes `settings` to name them there."""
+    for package in PACKAGES:
+        source = Path(__file__).parents[2] / package
+        shutil.copytree(source, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     if config.input.transform:
         settings["input"]["transform"] = _shipped(config.input.transform, "input.transform", folder)
     _resolve_examples(config.prompt, settings.get("prompt"))
@@ -30,26 +36,41 @@ def ship(config: Config, settings: dict[str, Any], folder: Path) -> None:
 
 
 def _shipped(spec: str, key: str, folder: Path) -> str:
-    """A module goes along only if it lies in the current folder. Any other must be installed on the cluster."""
-    top = spec.replace(":", ".").partition(".")[0]
-    if spec.rpartition(":")[0].endswith(".py"):
+    """A module goes along if it lies in the current folder or beside the file. Any other must be on the cluster."""
+    here, place = Path.cwd(), spec.rpartition(":" if ":" in spec else ".")[0]
+    if place.endswith(".py"):
         code = UserCode.find(spec, key)
-        inside = Path(code.path).is_relative_to(Path.cwd())
-        name = os.path.relpath(code.path) if inside else f"code-{code.digests['code'][:8]}/{Path(code.path).name}"
-        _check_name(name.split(os.sep)[0].removesuffix(".py"), key)
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(code.source)
+        path = Path(code.path)
+        name = (
+            path.relative_to(here) if path.is_relative_to(here) else Path(f"code-{code.digests['code'][:8]}", path.name)
+        )
+        _check_name(name.parts[0].removesuffix(".py"), key)
+        _write(folder / name, code.source)
+        _ship_modules(code.imports, {here: folder, path.parent: folder / name.parent})
         return f"{name}:{code.name}"
-    if Path(top).is_dir() and not (folder / top).exists():
-        shutil.copytree(top, folder / top, ignore=_not_python)
+    top = place.partition(".")[0]
+    if Path(top).is_dir() and top not in PACKAGES:  # whole, since a package may import its modules by name
+        shutil.copytree(top, folder / top, ignore=_not_python, dirs_exist_ok=True)
     elif Path(f"{top}.py").is_file():
         _check_name(top, key)
-        shutil.copy(f"{top}.py", folder)
+    _ship_modules(imported_by(f"import {place}".encode(), "", str(here)), {here: folder})
     return spec
 
 
+def _ship_modules(modules: tuple[Module, ...], destinations: dict[Path, Path]) -> None:
+    """Each keeps its name, so a step has the same digests there as here, and either place resumes the other's job."""
+    for module in modules:
+        if destination := destinations.get(module.root):
+            _write(destination / Path(module.path).relative_to(module.root), module.source)
+
+
+def _write(path: Path, source: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(source)
+
+
 def _check_name(name: str, key: str) -> None:
-    if name in ("pipeline", "stages"):
+    if name in PACKAGES:
         raise UsageError(f"{key}: {name} is the name of one of panscan's own packages; rename yours to submit it")
 
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import shlex
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,9 +19,8 @@ from pipeline.errors import IncompleteError
 from pipeline.inputs.hub import absolute_paths
 from pipeline.terminal import printable, progress_stream, put, say
 from stages.core.errors import UsageError, first_line
+from stages.engines.options import ModelOptions
 from stages.io.address import redact, redact_address, resolve, scheme_of
-
-_PACKAGES = ("pipeline", "stages")
 
 
 def submit(
@@ -48,9 +46,6 @@ def submit_job(
         raise UsageError("--address is the URL of the cluster's dashboard, such as http://head:8265")
     logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
-        for package in _PACKAGES:
-            source = Path(__file__).parents[2] / package
-            shutil.copytree(source, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
         ship(config, settings, Path(folder))
         Path(folder, "job.yaml").write_text(
             yaml.safe_dump(settings, sort_keys=False)
@@ -95,8 +90,19 @@ def _portable(config: Config) -> dict[str, Any]:
     settings["input"]["path"] = absolute_paths(config.input)
     if config.input.image_root:
         settings["input"]["image_root"] = resolve(config.input.image_root)
-    settings["model"]["name"] = config.model.folder or config.model.name
+    _resolve_model(config.model, settings["model"])
+    for step, own in zip(config.steps, settings.get("steps", ()), strict=True):
+        if step.model:
+            own["model"] = {"name": step.model} if isinstance(step.model, str) else own["model"]
+            _resolve_model(config.of_step(step).model, own["model"])
     return settings
+
+
+def _resolve_model(model: ModelOptions, settings: dict[str, Any]) -> None:
+    if "name" in settings:
+        settings["name"] = model.folder or model.name
+    if settings.get("adapter") and os.path.isdir(adapter := os.path.expanduser(settings["adapter"])):
+        settings["adapter"] = os.path.abspath(adapter)
 
 
 async def _follow(client: Any, job: str) -> int:

@@ -19,6 +19,12 @@ class Module(NamedTuple):
     path: str
     source: bytes
 
+    @property
+    def root(self) -> Path:
+        """The folder that it is imported from."""
+        path = Path(self.path)
+        return path.parents[self.name.count(".") + (path.stem == "__init__")]
+
 
 def imported_by(source: bytes, package: str, folder: str) -> tuple[Module, ...]:
     """Directly or not, and inside functions too. A module is the user's own unless it is an installed one."""
@@ -58,10 +64,12 @@ class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.modules: dict[str, Module] = {}
 
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if not (module := self.modules.get(name)):
-            return None
-        return importlib.util.spec_from_file_location(name, module.path, loader=_Loader(module))
+    def find_spec(self, name: str, path: Any = None, *_: Any, **__: Any) -> ModuleSpec | None:
+        if module := self.modules.get(name):
+            return importlib.util.spec_from_file_location(name, module.path, loader=_Loader(module))
+        if any(one.startswith(f"{name}.") for one in self.modules):  # a folder with no __init__.py
+            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
+        return None
 
 
 class _Loader(importlib.abc.SourceLoader):
