@@ -22,6 +22,8 @@ from stages.core.errors import UsageError, first_line
 from stages.engines.options import ModelOptions
 from stages.io.address import redact, redact_address, resolve, scheme_of
 
+_LINES_OF_CAUSE = 5
+
 
 def submit(
     address: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard, such as http://head:8265.")],
@@ -113,5 +115,8 @@ async def _follow(client: Any, job: str) -> int:
     if info.status == "SUCCEEDED":
         return 0
     if info.driver_exit_code not in (1, 2):
-        say(f"panscan: the job ended as {info.status}: {redact((info.message or '').partition(chr(10))[0])}")
+        lines = redact(info.message or "").strip().splitlines()
+        # With no driver there is no log, and only the message's end has the cause, such as pip's.
+        cause = lines[1:][-_LINES_OF_CAUSE:] if info.driver_exit_code is None else []
+        say(f"panscan: the job ended as {info.status}: " + "\n".join(lines[:1] + cause))
     return 2 if info.driver_exit_code == 2 else 1

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import secrets
 import shutil
 import subprocess
@@ -199,6 +200,15 @@ def test_a_folder_that_only_the_head_has_is_refused(cluster, store, project):
         assert (job.wait(), "cannot reach output.path" in job.stderr) == (2, True), job.stderr
 
 
+def test_a_run_on_the_head_names_a_worker_that_lacks_panscan(cluster, store, project):
+    for package in ("pipeline", "stages"):
+        shutil.copytree(ROOT / package, project / package)
+    shutil.copytree(project, cluster.head.disk / "project")
+    run = "cd project; python -m pipeline run job.yaml output.path=s3://jobs/lacking 2>&1; echo status $?"
+    said = cluster.head.run("sh", "-c", run, RAY_ADDRESS=f"{cluster.head.address}:6379")
+    assert re.search(r"the node .* cannot run panscan: .*No module named 'pipeline.*\nstatus 2\n$", said), said
+
+
 @pytest.mark.parametrize("outage", ["short", "long"])
 def test_a_worker_that_is_cut_off_and_comes_back_costs_no_row_and_doubles_none(cluster, store, project, outage):
     """Ray sits a short outage out. In a long one it gives the node up, whose actors live on until they hear of it."""
@@ -215,29 +225,33 @@ def test_a_worker_that_is_cut_off_and_comes_back_costs_no_row_and_doubles_none(c
         assert job.wait() == 0, job.stderr
     assert cluster.has_given_up_on(worker) == (outage == "long")
     if outage == "long":
-        wait_for(
-            lambda: cluster.daemons[worker].poll() is not None and "ray::" not in worker.processes(),
-            300,
-            worker.processes,
-        )
+        wait_for(lambda: cluster.daemons[worker].poll() is not None, 300, worker.processes)
+        wait_for(lambda: "ray::" not in worker.processes(), 300, worker.processes)
     check(stored(store, outage))
 
 
-def test_the_runtime_environment_runs_a_model_where_python_has_only_ray(hosts, store, project, tools, checkpoint):
-    host, wheels = hosts["bare"], tools / "hosts/wheels"
-    host.environment |= {
-        "PATH": f"{tools}/hosts/bare/bin:/usr/bin:/bin",
-        "PIP_NO_INDEX": "1",
-        "PIP_FIND_LINKS": str(wheels),
-    }
+@pytest.fixture(scope="module")
+def bare(hosts, tools):
+    """A cluster of one node, whose Python has only Ray. A folder of wheels stands for its package index."""
+    host = hosts["bare"]
+    host.environment |= {"PATH": f"{tools}/hosts/bare/bin:/usr/bin:/bin"}
+    host.environment |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{tools}/hosts/wheels"}
     assert host.run("python", "-c", "import importlib.util as u; print(u.find_spec('torch'))") == "None\n"
-    shutil.copytree(checkpoint("gemma3"), host.disk / "model")
     start_head(host, cpus=2)
+    yield host
+    host.run("rm", "-rf", "/tmp/ray/session_latest/runtime_resources/pip")  # several GB
+
+
+def test_a_runtime_environment_that_cannot_be_installed_gives_pips_reason(bare, project):
+    (project / "env.yaml").write_text("pip: [numpy==0.0.1]")
+    with panscan_submit(bare, project, "output.path=s3://jobs/never", "--runtime-env=env.yaml") as job:
+        assert (job.wait(), "No matching distribution found for numpy==0.0.1" in job.stderr) == (1, True), job.stderr
+
+
+def test_the_runtime_environment_runs_a_model_where_python_has_only_ray(bare, store, project, checkpoint):
+    shutil.copytree(checkpoint("gemma3"), bare.disk / "model")
     settings = ["input.limit=2", "output.path=s3://jobs/bare", "model.name=/tmp/model", "generation.max_new_tokens=3"]
     settings += ["steps=[{name: caption, prompt: {user: Describe it.}}]", f"--runtime-env={ROOT}/jobs/runtime-env.yaml"]
-    try:
-        with panscan_submit(host, project, *settings) as job:
-            job.until(lambda: job.process.poll() is not None, 1800)
-            assert (job.wait(), "2 of 2 row(s) done" in job.stderr) == (0, True), job.stderr
-    finally:
-        host.run("sh", "-c", "rm -rf /tmp/ray/session_latest/runtime_resources/pip")  # several GB
+    with panscan_submit(bare, project, *settings) as job:
+        job.until(lambda: job.process.poll() is not None, 1800)
+        assert (job.wait(), "2 of 2 row(s) done" in job.stderr) == (0, True), job.stderr

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -10,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pipeline.execute.resources import Node, ResourceOptions, gpus_per_engine
 from pipeline.store.files import Output
 from stages.core.errors import UsageError, first_line
-from stages.io.address import locate
+from stages.io.address import locate, redact
 
 
 def alive() -> list[Node]:
@@ -46,9 +45,15 @@ def check_reach(output: Output, local_paths: list[str]) -> None:
         if node["Alive"]
     }
     for node, answer in looks.items():
-        with suppress(ray.exceptions.RayError):  # a node that has just left
-            if what := ray.get(answer):
-                raise UsageError(f"the node {node} cannot reach {what}; use a store or a mount that all nodes share")
+        try:
+            what = ray.get(answer)
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+            cause = redact(str(error).strip().splitlines()[-1].strip())
+            raise UsageError(f"the node {node} cannot run panscan: {cause}") from None
+        except ray.exceptions.RayError:  # a node that has just left
+            continue
+        if what:
+            raise UsageError(f"the node {node} cannot reach {what}; use a store or a mount that all nodes share")
 
 
 def _unreachable(address: str, lease: str, local_paths: list[str]) -> str | None:
