@@ -1,7 +1,7 @@
 # For a cluster whose image has Ray but not panscan's other dependencies:
 #   panscan submit CONFIG --address URL --runtime-env jobs/runtime-env.yaml
 #   ray job submit --working-dir . --runtime-env jobs/runtime-env.yaml -- python -m pipeline run CONFIG
-# Each node then installs several GB before its first job. The image in infra/ avoids that.
+# Each node then installs 6.5 GB before its first job. The image in infra/ avoids that.
 # Keep secrets out of this file: Ray shows a job's runtime environment in its dashboard.
 pip:
   - accelerate==1.16.0
