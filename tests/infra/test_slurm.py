@@ -176,6 +176,6 @@ def test_a_run_that_is_refused_fails_the_job_with_its_status(project):
     assert "ExitCode=2:0" in project(f"scontrol show job {job}")
 
 
-def test_a_ray_that_is_killed_as_it_starts_fails_the_job(project):
-    job = project("sbatch --parsable --mem=100 ../slurm.sh job.yaml output.path=out")
+def test_a_ray_that_cannot_start_fails_the_job(project):
+    job = project("RAY_OVERRIDE_RESOURCES=not-json sbatch --parsable ../slurm.sh job.yaml output.path=out")
     assert (project.end(job), "Ray did not start" in project.log()) == (["FAILED", "0"], True), project.log()
