@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -10,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pipeline.execute.resources import Node, ResourceOptions, gpus_per_engine
 from pipeline.store.files import Output
 from stages.core.errors import UsageError, first_line
-from stages.io.address import locate
+from stages.io.address import locate, redact
 from stages.io.patience import has_waited_within
 
 
@@ -47,12 +46,18 @@ def check_reach(output: Output, local_paths: list[str]) -> None:
         if node["Alive"]
     }
     for node, answer in looks.items():
-        with suppress(ray.exceptions.RayError):  # a node that has just left
-            if what := ray.get(answer):
-                if output.exists(output.lease or "") and has_waited_within(60):  # the store was down for all
-                    check_reach(output, local_paths)
-                    return
-                raise UsageError(f"the node {node} cannot reach {what}; use a store or a mount that all nodes share")
+        try:
+            what = ray.get(answer)
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+            cause = redact(str(error).strip().splitlines()[-1].strip())
+            raise UsageError(f"the node {node} cannot run panscan: {cause}") from None
+        except ray.exceptions.RayError:  # a node that has just left
+            continue
+        if what and output.exists(output.lease or "") and has_waited_within(60):  # the store was down for all
+            check_reach(output, local_paths)
+            return
+        if what:
+            raise UsageError(f"the node {node} cannot reach {what}; use a store or a mount that all nodes share")
 
 
 def _unreachable(address: str, lease: str, local_paths: list[str]) -> str | None:
