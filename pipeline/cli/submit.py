@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from pipeline.cli.arguments import Overwrite, Redo, Settings
+from pipeline.cli.arguments import Overwrite, Parts, Redo, Settings, with_parts
 from pipeline.cli.shipping import ship
 from pipeline.config.loading import load_config, read_yaml
 from pipeline.config.model import Config
@@ -32,9 +32,11 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
     overwrite: Overwrite = False,
     redo: Redo = None,
+    parts: Parts = None,
 ) -> None:
     """Send a job to a Ray cluster, and follow its log."""
-    raise typer.Exit(submit_job(load_config(settings or []), address, runtime_env, overwrite, detach, redo))
+    config = load_config(with_parts(settings, parts))
+    raise typer.Exit(submit_job(config, address, runtime_env, overwrite, detach, redo))
 
 
 def submit_job(

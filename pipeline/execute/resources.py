@@ -140,8 +140,8 @@ def plan_resources(
     behind_urls = min(_BLOCKS_BEHIND_URLS, blocks // most_engines) * has_urls
     return ResourcePlan(
         readers=max(2, readers // parts),
-        # A pool that grows may take every CPU, so readers then ask for none. Nor does an engine that has a GPU.
-        reader_cpus=0 if (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
+        # Where pools grow or nodes leave, actors may take every CPU. So readers ask for none, like an engine with a GPU.
+        reader_cpus=0 if can_grow or (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
         fetch=Pool(fetchers, fetchers, each),
         cpu=Pool(workers, most_workers, each),
         engine=Pool(engines, most_engines, 0 if share else each),
