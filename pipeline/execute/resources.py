@@ -140,7 +140,7 @@ def plan_resources(
     behind_urls = min(_BLOCKS_BEHIND_URLS, blocks // most_engines) * has_urls
     return ResourcePlan(
         readers=max(2, readers // parts),
-        # Where pools grow or nodes leave, actors may take every CPU. So readers ask for none, like an engine with a GPU.
+        # Where pools grow or nodes leave, actors may take every CPU. So readers ask for none, as GPU engines do.
         reader_cpus=0 if can_grow or (most_workers, most_engines) != (workers, engines) else _READER_CPUS,
         fetch=Pool(fetchers, fetchers, each),
         cpu=Pool(workers, most_workers, each),

@@ -195,6 +195,13 @@ def test_panscan_submit_runs_the_users_modules_on_both_workers_and_ray_job_submi
     assert not store.glob("jobs/both/measure/replaced/*.parquet")
 
 
+def test_a_job_in_two_parts_has_a_driver_for_each_workers_engine_and_one_output(cluster, store, project):
+    with panscan_submit(cluster.head, project, "output.path=s3://jobs/parts", "--parts=2") as job:
+        assert (job.wait(), "in 2 parts" in job.stderr) == (0, True), job.stderr
+    check(rows := stored(store, "parts"))
+    assert {row["host"] for row in rows} == {"worker1", "worker2"}
+
+
 def test_a_folder_that_only_the_head_has_is_refused(cluster, store, project):
     with panscan_submit(cluster.head, project, "output.path=/tmp/captions") as job:
         assert (job.wait(), "cannot reach output.path" in job.stderr) == (2, True), job.stderr

@@ -43,4 +43,5 @@ def start(stage: str, meter: Meter, config: ActorConfig, load: Callable[[], None
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(50_000)  # each full scan of the rows that it holds would stall its engine
     return None
