@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -81,16 +82,22 @@ def _resident(process: psutil.Process) -> int:
     return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|File):\s+(\d+)", status)))
 
 
-def memory(folder: Path, arguments: argparse.Namespace) -> None:
-    """The peak of each kind of process."""
+def _write_inputs(folder: Path, count: int) -> None:
     from benchmarks.shapes import qwen3_5_4b
 
     for part in qwen3_5_4b():
         part.save_pretrained(folder)
     (photos := folder / "photos").mkdir()
     Image.open(min(EXAMPLES.iterdir())).convert("RGB").resize((4000, 3000)).save(first := photos / "0.jpg", quality=99)
-    for number in range(1, arguments.photos):  # distinct, so that no cache helps
+    for number in range(1, count):  # distinct, so that no cache helps
         (photos / f"{number}.jpg").write_bytes(first.read_bytes() + b"%d" % number)
+
+
+def memory(folder: Path, arguments: argparse.Namespace) -> None:
+    """The peak of each kind of process."""
+    with ProcessPoolExecutor(1) as apart:  # so that its imports do not count
+        apart.submit(_write_inputs, folder, arguments.photos).result()
+    photos = folder / "photos"
 
     def watch() -> None:
         while not ended.wait(0.05):

@@ -183,7 +183,7 @@ def plan_local(options: ResourceOptions, node: Node) -> ResourcePlan:
 def _limits(options: ResourceOptions, share: float, nodes: list[Node], preparing: int) -> tuple[Limit, Limit]:
     rows = 2 * options.batch_limit(gpu=share > 0)  # a full batch, and as many queued
     for_a_gpu = min([10 * GIB, *(node.memory / node.gpus / 3 for node in nodes if node.gpus)])
-    size = int(GIB * (options.image_memory_gb or 0) or for_a_gpu * min(1, share) or GIB / 2)
+    size = int(GIB * (options.image_memory_gb or 0) or for_a_gpu * min(1, share) or 0.3 * GIB)
     files, pixels = size // 5, size - size // 5
     started = max(_ROWS_BEHIND_URLS, 2 * rows)
     return Limit(started, files, started, 2 * MIB), Limit(rows, pixels, preparing, pixels // 4)
