@@ -1,5 +1,5 @@
 #!/bin/sh
-# MinIO, Azurite and a GCS emulator, and the clients of the extras `gcs` and `azure`.
+# MinIO, Azurite and a GCS emulator.
 set -eu
 folder=$INFRA/stores
 mkdir -p "$folder"
@@ -20,5 +20,3 @@ if [ ! -x "$folder/gcs/bin/gcp-storage-emulator" ]; then
     python -m venv "$folder/gcs"
     "$folder/gcs/bin/pip" install --quiet gcp-storage-emulator==2026.7.19
 fi
-python -c 'import sys; from importlib.util import find_spec; sys.exit(not (find_spec("gcsfs") and find_spec("adlfs")))' ||
-    python -m pip install --quiet --constraint "$(dirname "$0")/../../../constraints.txt" gcsfs adlfs
