@@ -186,7 +186,7 @@ def _limits(options: ResourceOptions, share: float, nodes: list[Node], preparing
     size = int(GIB * (options.image_memory_gb or 0) or for_a_gpu * min(1, share) or 0.3 * GIB)
     files, pixels = size // 5, size - size // 5
     started = max(_ROWS_BEHIND_URLS, 2 * rows)
-    return Limit(started, files, started, 2 * MIB), Limit(rows, pixels, preparing, pixels // 4)
+    return Limit(started, files, started // 4, 2 * MIB), Limit(rows, pixels, preparing, pixels // 4)
 
 
 def _engines_on(node: Node, share: float) -> int:

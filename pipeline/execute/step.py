@@ -65,6 +65,10 @@ class Pass:
         """Of the step that takes the most rows at once."""
         return max((step.resources for step in self.steps.values() if step.resources), key=lambda one: one.prepared)
 
+    @property
+    def hang_minutes(self) -> float:
+        return next(iter(self.steps.values())).worker.engine_settings.resources.hang_minutes
+
     def placed(self, resources: ResourcePlan) -> "Pass":
         return replace(self, steps={name: replace(step, resources=resources) for name, step in self.steps.items()})
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline.execute.resources import Limit
 
-_FORGETTING = 0.8  # of the last large row, with each smaller one
+_FORGETTING = 0.95  # of the last large row, with each smaller one
 
 
 def sizes_of(value: object) -> dict[int, int]:
@@ -60,7 +60,8 @@ class Budget:
             added = self._exchange(held or {}, sizes := sizes_of(value))
             if held is None:
                 self._unsized -= 1
-                self._guess = max(added, _FORGETTING * self._guess)
+                # A dead link or a row of text is back first, and says nothing of the downloads that are under way.
+                self._guess = max(added, _FORGETTING * self._guess) if sizes else self._guess
             held = sizes
             self._admit()
 

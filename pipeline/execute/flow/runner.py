@@ -73,7 +73,7 @@ class Runner:
     async def _generate(self, step: Step, record: Record, hold: Callable[[object], None]) -> None:
         if record.failure:
             return
-        hold(record.request and record.request.bulk)
+        hold([record.input, record.request and record.request.bulk])
         engine = self._engines.get(step.engine_key) or await self.feed.in_thread(self._engine_of, step)
         status = self.meter.status
         status.rows += 1

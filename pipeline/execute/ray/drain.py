@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.2
 LAST_COMMIT_SECONDS = 60
 
 
-def drain(dataset: Any, sink: Sink, tick: Callable[[], None]) -> None:
+def drain(dataset: Any, sink: Sink, tick: Callable[[], None], on_failure: Callable[[], None] = lambda: None) -> None:
     # Ray's iterator has no time-out, and commits and progress must go on while no block comes.
     arrivals: queue.Queue[Any] = queue.Queue(maxsize=64)
     threading.Thread(target=_iterate, args=(dataset, arrivals), name="blocks", daemon=True).start()
@@ -47,6 +47,7 @@ def drain(dataset: Any, sink: Sink, tick: Callable[[], None]) -> None:
         while not sink.flush(_POLL_SECONDS):
             tick()
     except BaseException:
+        on_failure()
         with best_effort("take the last finished rows", RayError):
             for _ in range(arrivals.qsize()):
                 if hasattr(bundle := arrivals.get(), "block_refs"):

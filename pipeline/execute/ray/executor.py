@@ -55,12 +55,14 @@ def run_on_ray(execution: Execution) -> ResourcePlan:
             progress.waiting_for, progress.statuses = "", [STARTING]
             run.signals.defer()
             with (
-                closing(Sink(execution, execution.writer, run.part_names, plan)) as sink,
-                closing(Supervision(execution, steps := execution.steps.placed(plan), sink)) as supervision,
+                closing(
+                    Sink(execution, execution.writer, run.part_names, steps := execution.steps.placed(plan))
+                ) as sink,
+                closing(Supervision(execution, steps, sink)) as supervision,
                 work_by_shard(run.planner, execution.names, planned) as work,
                 closing(Parts(execution, steps, supervision.config, sink, work)) as parts,
             ):
-                drain(parts.first_graph(), sink, tick)
+                drain(parts.first_graph(), sink, tick, parts.stop)
                 while parts.poll():
                     time.sleep(_POLL_SECONDS)
                     tick()

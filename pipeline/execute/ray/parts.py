@@ -58,7 +58,7 @@ class Part:
                 raise _StoppedError
 
         names = (f"{name}-{number:05}" for number in count(1))
-        with suppress(_StoppedError), closing(Sink(self, writer, names, steps.resources)) as sink:
+        with suppress(_StoppedError), closing(Sink(self, writer, names, steps)) as sink:
             drain(graph.build(steps, config, work, name), sink, tick)
 
     def report(self, block_rows: int, must_stop: bool) -> Report:
@@ -94,8 +94,12 @@ class Parts:
             one.result()
         return len(ended) < len(self._running or ())
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Has them commit their rows, and does not wait for that."""
         self._stopping.set()
+
+    def close(self) -> None:
+        self.stop()
         wait(self._running or (), LAST_COMMIT_SECONDS + 5)
         self._threads.shutdown(wait=False)
         self._take_news()
@@ -111,17 +115,15 @@ class Parts:
         has_work = any(free)
         while has_work and not self._stopping.is_set():
             before = counts.copy()
+            to_read = own + self._to_claim(number, claimed)
             with fence(execution.run.output) as output:
-                if self._run(
-                    number, own + self._to_claim(number, claimed), execution.writer._replace(output=output), counts
-                ):
+                if not to_read or self._run(number, to_read, execution.writer._replace(output=output), counts):
                     return
             time.sleep(_LAST_WRITE_SECONDS)
             claimed = {n for n in range(len(self._pieces)) if internals.kv_get(self._key(n)) == b"%d" % number}
             work = list(filter(None, (self._pieces[n]() for n in sorted(claimed))))
-            left, stored = leftovers(
-                work, execution.run.output, {n: s.reading.mode.reads for n, s in self._steps.steps.items()}
-            )
+            reads = {name: step.reading.mode.reads for name, step in self._steps.steps.items()}
+            left, stored = leftovers(work, execution.run.output, reads)
             own, notice = [partial(known_work, one) for one in left], f"Part {number} died, and was started again."
             self._news.put((_corrections(counts, stored), Metrics(notices=[notice])))
             counts, fruitless = stored, (fruitless + 1) * (stored == before)
@@ -129,19 +131,15 @@ class Parts:
                 raise RunFailedError(f"part {number} died {fruitless} times, with no row committed in between")
 
     def _run(self, number: int, work: list[GetWork], writer: PartWriter, counts: Counter[tuple[str, str]]) -> bool:
-        """Returns False if the part has died, or hangs."""
+        """Returns False if the part has died, or is frozen."""
         actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy="SPREAD")(Part).remote()
-        name, patience = (
-            next(self._execution.run.part_names),
-            60 * self._execution.options.resources.hang_minutes or None,
-        )
+        name = next(self._execution.run.part_names)
         try:
             running, has_ended = actor.run.remote(self._steps_of(number), self._config, work, writer, name), False
             while not has_ended:
                 has_ended = bool(ray.wait([running], timeout=_REPORT_SECONDS)[0])
-                for one in ray.get(
-                    actor.report.remote(self._sink.block_rows, self._stopping.is_set()), timeout=patience
-                ):
+                report = actor.report.remote(self._sink.block_rows, self._stopping.is_set())
+                for one in ray.get(report, timeout=60 * self._steps.hang_minutes or None):
                     self._news.put(one)
                     counts.update({} if isinstance(one, Written) else _by_status(one[0]))
             ray.get(running)

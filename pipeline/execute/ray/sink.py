@@ -1,5 +1,6 @@
 """The write stage. A driver gathers references to finished blocks, and writer actors commit them as part files."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -8,10 +9,14 @@ import ray
 
 from pipeline.execute.execution import Counted, counted
 from pipeline.execute.flow.block import Block
-from pipeline.execute.ray.actors.heartbeats import Beat, Process
-from pipeline.execute.resources import FEWEST_BLOCK_ROWS, ResourcePlan
+from pipeline.execute.progress.watchdog import Watchdog
+from pipeline.execute.ray.actors.heartbeats import Beat, Process, allowing_a_start
+from pipeline.execute.resources import FEWEST_BLOCK_ROWS
+from pipeline.execute.step import Pass
 from pipeline.execute.writing import PartBuffer, PartWriter, Written
-from stages.core.meter import Metrics
+from stages.core.meter import Metrics, Status
+
+_WAIT_SECONDS = 0.1
 
 
 class Writer:
@@ -32,10 +37,12 @@ class Writer:
     def write(self, name: str, aside: bool, *tables: pa.Table) -> Written:
         return self._parts.write(name, [row for table in tables for row in Block.from_arrow(table).rows], aside)
 
+    @ray.method(concurrency_group="reports")  # which writes that wait for the store must not hold up
     def report(self, process: Process, beat: Beat) -> None:
         """The first writer also gathers the other actors' reports, which saves a process."""
         self._beats[process] = beat
 
+    @ray.method(concurrency_group="reports")
     def beats(self) -> dict[Process, Beat]:
         return self._beats.copy()
 
@@ -50,14 +57,17 @@ class Listener(Protocol):
 
 
 class Sink:
-    def __init__(self, listener: Listener, writer: PartWriter, names: Iterator[str], plan: ResourcePlan) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, writer: PartWriter, names: Iterator[str], steps: Pass) -> None:
+        self._listener, plan = listener, steps.resources
         # They ask for no CPU, because the actors and the readers may hold them all.
-        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=4)(Writer)
+        threads = {"max_concurrency": 4, "concurrency_groups": {"reports": 1}}
+        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **threads)(Writer)
         self._writers = [actor.remote(writer) for _ in range(plan.readers // 2)]
         self.status_board = self._writers[0]
         self.block_rows, self.row_bytes = plan.block_rows or FEWEST_BLOCK_ROWS, 0.0  # of late
         self._buffer, self._parts = PartBuffer(names), 0
+        self._watchdog, self._ping_again = Watchdog(allowing_a_start(steps.hang_minutes)), 0.0
+        self._pings = [writer.beats.remote() for writer in self._writers]
         self._counting: list[Any] = []
         self._writing: list[Any] = []
         self._uncounted: list[Any] = []
@@ -72,6 +82,7 @@ class Sink:
         if self._buffer.due:
             self._commit()
         self._collect(timeout=0)
+        self._restart_the_hung()
 
     @property
     def full(self) -> bool:
@@ -80,11 +91,14 @@ class Sink:
 
     def flush(self, timeout: float) -> bool:
         """Commits what it holds. Returns whether all was written in time."""
-        if self._must_wait:
-            self._collect(timeout)
-        self._commit()
-        self._collect(timeout)
-        return not (self._buffer.blocks or self._writing or self._counting)
+        deadline = time.monotonic() + timeout
+        while self._buffer.blocks or self._writing or self._counting or self._uncounted:
+            self._commit()
+            self._collect(_WAIT_SECONDS)
+            self._restart_the_hung()
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def close(self) -> None:
         for writer in self._writers:
@@ -98,6 +112,19 @@ class Sink:
     def _must_wait(self) -> bool:
         """A part that is being written aside decides where the next one goes."""
         return self._listener.writes_aside and bool(self._writing)
+
+    def _restart_the_hung(self) -> None:
+        if time.monotonic() < self._ping_again:
+            return
+        self._ping_again = time.monotonic() + 1
+        answered = ray.wait(self._pings, num_returns=len(self._pings), timeout=0, fetch_local=False)[0]
+        self._pings = [
+            w.beats.remote() if p in answered else p for w, p in zip(self._writers, self._pings, strict=True)
+        ]
+        for writer in self._watchdog.stalled(dict(zip(self._writers, self._pings, strict=True))):
+            ray.kill(writer, no_restart=False)
+            notice = f"{self._watchdog.describe('A writer', Status())}. A new one writes its rows again."
+            self._listener.count(({}, Metrics(notices=[notice])))
 
     def _commit(self) -> None:
         if self._buffer.blocks and not self._must_wait:

@@ -7,6 +7,7 @@ import weakref
 from itertools import islice, repeat
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ from stages.core.generation import GenerationOptions
 from stages.core.record import Media, Record, Reply
 from stages.core.request import Request, Tile
 from stages.core.units import MIB
+from tests.support.clusters import wait_for
 from tests.support.jobs.echo import EchoWorker, manifest, questions, run_echo, stored
 
 EXECUTORS = ["local", pytest.param("ray", marks=pytest.mark.ray)]
@@ -64,6 +66,26 @@ def test_every_row_gets_its_turn_and_only_those_being_sized_can_overdraw_the_bud
     asyncio.run(everything())
 
 
+@pytest.mark.parametrize("is_dead", [lambda n: n < 25, lambda n: n % 2])
+def test_dead_links_do_not_let_in_more_downloads_than_there_is_room_for(is_dead):
+    budget, files = Budget(Limit(rows=4096, bytes=60_000, unsized_rows=1024, first_guess=2000)), []
+
+    async def row(number):
+        async with budget.room(number) as hold:
+            if is_dead(number):
+                return hold([])
+            await asyncio.sleep(0.01)
+            files.append(np.empty(2000, np.uint8))
+            hold(files[-1])
+            return await asyncio.Future()  # the engine is busy
+
+    async def everything():
+        await asyncio.wait([asyncio.create_task(row(number)) for number in range(500)], timeout=0.2)
+
+    asyncio.run(everything())
+    assert len(files) == 30
+
+
 def test_what_rows_share_is_counted_once():
     pixels, file = np.zeros(1000, np.uint8), b"x" * 70
     assert sum(sizes_of([pixels, {"again": pixels, "file": (file, file)}, None, 3]).values()) == 1070
@@ -103,6 +125,33 @@ def test_an_engine_holds_the_pixels_that_fit_and_on_ray_prepares_no_step_itself(
     assert 3 <= max(at_once) <= 5  # 123 MiB are for pixels
     processes = [row["response"].split() for row in stored(tmp_path / "out/two").values()]
     assert {preparer == engine for preparer, engine in processes} == {executor == "local"}
+
+
+class Fragile(EchoWorker):
+    """The prompt `crash` kills a CPU actor. The first row to reach an engine freezes the writer."""
+
+    def cpu_stages(self, meter):
+        def decode(record):
+            if record.messages[-1].text == "crash":
+                os._exit(1)
+
+        decode.name = "decode"
+        return [decode]
+
+    def engine(self, plan, meter):
+        siblings = psutil.Process().parent().children
+        wait_for(lambda: [one for one in siblings() if "ray::Writer" in "".join(one.cmdline()[:1])])[0].suspend()
+        return super().engine(plan, meter)
+
+
+@pytest.mark.ray
+def test_one_step_of_a_row_that_crashes_its_actor_fails_alone_and_a_frozen_writer_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.execute.ray.actors.heartbeats._MINUTES_TO_START", 0)
+    steps = [{"name": "a", "prompt": {"user": "fine"}}, {"name": "b", "prompt": {"user": "crash"}}]
+    options = {"executor": "ray", "steps": steps, "resources": {"hang_minutes": 0.25}, "input": {"images": []}}
+    result = run_echo(tmp_path, questions(tmp_path, 1), worker_type=Fragile, **options)
+    assert (result.steps["a"].done, result.errors) == (1, {"b: preprocess: crashed": 1})
+    assert any(notice.startswith("A writer made no progress") for notice in manifest(tmp_path / "out")["notices"])
 
 
 @pytest.mark.ray

@@ -20,9 +20,9 @@ _CRASHED = RowError("crashed", "the actor died or hung each time that it worked 
 
 
 @contextmanager
-def on_trial(config: ActorConfig, stage: str, record: Record) -> Iterator[None]:
+def on_trial(config: ActorConfig, stage: str, step: str, record: Record) -> Iterator[None]:
     """For an actor that works on this record alone."""
-    if _crashes(key := config.key(f"{stage}/row/{record.id}")) >= _CRASHES:
+    if _crashes(key := config.key(f"{stage}/{step}/{record.id}")) >= _CRASHES:
         record.fail(stage, _CRASHED)
         yield
     else:

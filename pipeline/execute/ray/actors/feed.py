@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import ray
 from cachetools import LRUCache
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from pipeline.execute.flow.feed import Feed
 from pipeline.execute.ray.actors.starting import ActorConfig
@@ -145,7 +145,7 @@ class _Pool:
 
     async def _find(self, names: list[str]) -> None:
         while names:
-            with suppress(ValueError):  # the pool has not grown so far
+            with suppress(ValueError, GetTimeoutError):  # the pool has not grown so far, or the head is busy
                 while names:
                     self._start(self._await(_Actor(await asyncio.to_thread(ray.get_actor, names[0]))))
                     del names[0]
@@ -169,7 +169,12 @@ class _Pool:
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error, [])
 
 
 def _settle(sent: _Sent, is_answered: bool) -> None:

@@ -32,6 +32,10 @@ class Beat(NamedTuple):
     sign: int  # changes for as long as all is well
 
 
+def allowing_a_start(minutes: float) -> float:
+    return minutes and max(minutes, _MINUTES_TO_START)
+
+
 def beat_seconds(actors: int) -> float:
     return max(0.5, actors / _BEATS_A_SECOND)
 
@@ -56,7 +60,7 @@ class Supervisor:
     def __init__(self, minutes: float, pools: dict[str, int]) -> None:
         """`pools` has the least size of each stage whose actors wait for no GPU."""
         self._pools = pools
-        self._standstill = Watchdog(minutes and max(2 * minutes, _MINUTES_TO_START))
+        self._standstill = Watchdog(allowing_a_start(2 * minutes))
         self.beats: dict[Process, Beat] = {}
         self._watchdog = Watchdog(minutes)
         self._ending: dict[Any, str] = {}  # the tasks that end actors, each with its notice

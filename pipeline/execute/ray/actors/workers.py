@@ -65,7 +65,7 @@ class FetchActor:
         status.rows += 1
         try:
             async with self._trial if is_suspect else nullcontext():
-                with on_trial(self._config, "fetch", record) if is_suspect else nullcontext():
+                with on_trial(self._config, "fetch", step, record) if is_suspect else nullcontext():
                     await asyncio.wrap_future(self._loop.submit(self._feed.fetch(self._steps.steps[step], record)))
         finally:
             status.rows -= 1
@@ -88,7 +88,7 @@ class CpuActor:
         done, sizes, status = list[Record](), dict[int, int](), self._feed.meter.status
         for step, record, crashes in items:
             status.rows = len(items) - len(done)
-            with on_trial(self._config, "preprocess", record) if crashes else nullcontext():
+            with on_trial(self._config, "preprocess", step, record) if crashes else nullcontext():
                 if not record.failure:
                     self._feed.prepare_now(self._steps.steps[step], record)
             done.append(record)
