@@ -23,6 +23,7 @@ from stages.engines.options import ModelOptions
 from stages.io.address import redact, redact_address, resolve, scheme_of
 
 _LINES_OF_CAUSE = 5
+_LAST_LINES_SECONDS = 15
 
 
 def submit(
@@ -110,10 +111,19 @@ def _resolve_model(model: ModelOptions, settings: dict[str, Any]) -> None:
 
 
 async def _follow(client: Any, job: str) -> int:
-    async for text in client.tail_job_logs(job):
-        print(printable(text), end="", file=progress_stream(), flush=True)
-    while not (info := client.get_job_info(job)).status.is_terminal():
+    async def print_log() -> None:
+        async for text in client.tail_job_logs(job):
+            print(printable(text), end="", file=progress_stream(), flush=True)
+
+    printing = asyncio.create_task(print_log())
+    while not (info := await asyncio.to_thread(client.get_job_info, job)).status.is_terminal():
+        if printing.done():
+            printing.result()
         await asyncio.sleep(1)
+    try:  # the status decides, since a log's stream can fall silent and never close
+        await asyncio.wait_for(printing, _LAST_LINES_SECONDS)
+    except TimeoutError:
+        say(f"Note: the job has ended, and its log did not. `ray job logs {job}` has all of it.")
     if info.status == "SUCCEEDED":
         return 0
     if info.driver_exit_code not in (1, 2):

@@ -1,5 +1,6 @@
 """What `panscan submit` uploads is enough for the job, away from the user's folders."""
 
+import asyncio
 import json
 import pickle
 import shutil
@@ -7,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
+from ray.job_submission import JobInfo, JobStatus
 
 from pipeline.cli.shipping import ship
-from pipeline.cli.submit import _portable
+from pipeline.cli.submit import _follow, _portable
 from pipeline.config.loading import load_config
 from stages.core.user_code import UserCode
 
@@ -29,6 +31,7 @@ FILES = {
     "elsewhere/tools/deep.py": "X = 'deep'",
 }
 CALL = """
+import asyncio
 import json, sys
 from stages.core.user_code import UserCode
 code = UserCode.find(sys.argv[1], "function")
@@ -97,3 +100,17 @@ def test_a_node_that_has_none_of_the_users_files_runs_what_the_driver_read(proje
     shutil.rmtree(project)
     node = [sys.executable, "-c", "import pickle, sys; print(pickle.load(sys.stdin.buffer).load()())"]
     assert subprocess.check_output(node, input=code, cwd=tmp_path) == b"farshort\n"
+
+
+def test_a_job_is_followed_to_its_end_though_its_log_falls_silent(monkeypatch, capsys):
+    class Client:
+        async def tail_job_logs(self, _):
+            yield "first line\n"
+            await asyncio.Future()
+
+        def get_job_info(self, _):
+            return JobInfo(JobStatus.FAILED, "", driver_exit_code=2)
+
+    monkeypatch.setattr("pipeline.cli.submit._LAST_LINES_SECONDS", 0.05)
+    assert asyncio.run(_follow(Client(), "job")) == 2
+    assert capsys.readouterr().err.startswith("first line\nNote: the job has ended")

@@ -23,6 +23,7 @@ _ONE_CORE_OF_IMAGES = {
 class Pools:
     def __init__(self, steps: Pass, config: ActorConfig) -> None:
         self._steps, self._config, plan = steps, config, steps.resources
+        self._stored_steps = ray.put(steps)  # held here, since a restart needs them again
         calls = plan.fetched.rows * plan.engine.most + 1
         self._fetchers = [
             self._start(FetchActor, "fetch", number, num_cpus=plan.fetch.cpus, max_concurrency=calls)
@@ -50,4 +51,4 @@ class Pools:
 
     def _start(self, kind: type, stage: str, number: int, **options: Any) -> Any:
         options |= {"name": self._config.name(stage, number), "max_restarts": -1, "scheduling_strategy": "SPREAD"}
-        return ray.remote(**options)(kind).remote(self._steps, self._config)
+        return ray.remote(**options)(kind).remote(self._stored_steps, self._config)
