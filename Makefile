@@ -23,7 +23,7 @@ test: install
 
 # The tests that run SmolVLM's and Granite Docling's own weights.
 test-models: install
-	$(PYTEST) $(IN_PARALLEL) 2 -m "real_weights and not slow" $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) 2 -m real_weights $(ARGS)
 
 test-all: install
 	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-_LONGEST = ["test_faults", "ray", "test_invariants", "test_conformance", "test_contract", "test_submit", "test_migrate"]
+_LONGEST = ["ray", "test_faults", "test_invariants", "test_conformance", "test_contract", "test_submit", "test_migrate"]
 _LONGEST += ["test_progress", "test_signals", "test_store", "test_fake_cuda", "test_steps", "test_run", "test_sources"]
 _stack = ExitStack()
 

@@ -1,6 +1,7 @@
 """Finding the input and reading its rows."""
 
 import tracemalloc
+from itertools import repeat
 
 import fsspec
 import pandas as pd
@@ -108,7 +109,7 @@ def test_a_table_is_never_held_whole(tmp_path, kind):
     with sample_of_input([step], Output(config.output.path)) as sample:
         source = sample._source
         lists = source.lists_of(f"select *, ['{step.name}'] as steps, [''] as failed_before from {source.table}")
-        assert sum(len(block.rows) for work in lists.values() for block in steps.read(work, 8)) == 1000
+        assert sum(len(block.rows) for work in lists.values() for block in steps.read(work, repeat(8))) == 1000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6

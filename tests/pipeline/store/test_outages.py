@@ -86,7 +86,7 @@ def test_a_change_that_has_waited_is_not_made_if_the_lock_was_taken_over_meanwhi
     with waiting_for_stores(5), lock.locked(output) as held, ThreadPoolExecutor(1) as thread:
         link.cut_at(r"^(PUT|DELETE) \S+/a ", "hangs")
         changing = thread.submit(getattr(held, change), *arguments)
-        wait_for(is_waiting)
+        wait_for(lambda: any(watch._failing for watch in patience.in_force().watches.values()))  # it was dropped
         s3.files.rm_file(f"{output.address}/{held.lease}")
         link.mend()
         with pytest.raises(RunFailedError, match="its lock on"):

@@ -135,6 +135,7 @@ def test_qwen_gets_the_tokens_of_apply_chat_template(checkpoint, monkeypatch, tm
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_smolvlm2_gets_the_tokens_of_apply_chat_template(monkeypatch, tmp_path):
     first, _ = check_against_generate("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", monkeypatch, tmp_path, num_frames=2)
     assert len(first.videos[0].times) == 2

@@ -124,7 +124,8 @@ def starting_from(output):
     """Counts from 0. Each time, the output is again as it was at first."""
     shutil.copytree(output, kept := f"{output}-at-first")
     for number in count():
-        yield number
+        with patch("pipeline.store.sql._MOST_THREADS", 1):  # on a few rows, more only wait for one another
+            yield number
         shutil.rmtree(output)
         shutil.copytree(kept, output)
 

@@ -38,7 +38,7 @@ def heavy_copy(source, folder, sharded):
     return folder
 
 
-@pytest.mark.parametrize(("executor", "sharded"), [("local", True), pytest.param("ray", False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("executor", "sharded"), [("local", True), pytest.param("ray", False, marks=pytest.mark.slow)])
 def test_phases_downloaded_bytes_and_tokens_show_before_any_row_has_ended(
     tmp_path, server, checkpoint, executor, sharded
 ):

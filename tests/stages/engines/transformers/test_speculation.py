@@ -118,6 +118,7 @@ def page(path, layer):
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_a_text_layer_saves_steps_and_one_that_lies_changes_nothing(tmp_path):
     name, ask, one_tile = SMOLVLM, "Transcribe the text in this image.", {"do_image_splitting": False}
     lies = [line.replace("June", "<image> March").replace("lower", "upper") for line in LINES]

@@ -27,6 +27,7 @@ NESTED = {
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_on_smolvlm_every_reply_that_ends_validates():
     generation = {"max_new_tokens": 64, "temperature": 1.0}
     harness = Harness(SMOLVLM, model_={"processor": {"do_image_splitting": False}}, generation=generation)
