@@ -16,6 +16,7 @@ from ray.data.block import BlockMetadata
 
 from pipeline.execute.ray import internals
 from pipeline.execute.ray.actors.engine import EngineActor
+from pipeline.execute.ray.actors.pools import KEEP_FREED_MEMORY
 from pipeline.execute.ray.actors.starting import ActorConfig
 from pipeline.execute.ray.block_size import block_sizes
 from pipeline.execute.ray.later_work import GetWork
@@ -43,6 +44,7 @@ def build(steps: Pass, config: ActorConfig, work: list[GetWork], name: str) -> r
             compute=engine_pool(plan),
             num_cpus=plan.engine.cpus,
             num_gpus=plan.gpus_per_engine,
+            runtime_env={"env_vars": KEEP_FREED_MEMORY},
             batch_size=1,  # one block
             batch_format="pyarrow",
         )

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Coroutine, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -20,6 +21,7 @@ from pipeline.execute.step import Pass, Step
 from stages.core.meter import Meter
 from stages.core.record import Record
 from stages.core.units import MIB
+from stages.io.address import is_web
 
 _CALL_BYTES = 8 * MIB  # of image files
 _WORTH_A_CACHE = 8  # more rows than the idlest actor has, for one that has seen the image
@@ -30,8 +32,9 @@ class ActorFeed(Feed):
     def __init__(self, meter: Meter, steps: Pass, config: ActorConfig) -> None:
         super().__init__(meter)
         plan = steps.resources
-        # One row in a call, or a URL that hangs would hold the others.
-        self._fetchers_pool = _Pool(meter, config, "fetch", _some_of(plan.fetch, plan), calls=plan.fetched.rows, rows=1)
+        fetchers = partial(_Pool, meter, config, "fetch", _some_of(plan.fetch, plan), calls=plan.fetched.rows)
+        # A call costs more than reading a file. But a URL may hang, and would hold the others of its call.
+        self._files_pool, self._urls_pool = fetchers(rows=16), fetchers(rows=1)
         self._cpu_pool = _Pool(meter, config, "preprocess", _some_of(plan.cpu, plan), calls=2, rows=32)
 
     def load_stages(self, steps: Pass) -> None:
@@ -40,8 +43,10 @@ class ActorFeed(Feed):
     async def fetch(self, step: Step, record: Record) -> None:
         if all(one.data is not None for one in record.media):
             await super().fetch(step, record)
+        elif any(is_web(one.address or "") for one in record.media):
+            await self._urls_pool.run(step.name, record)
         else:
-            await self._fetchers_pool.run(step.name, record)
+            await self._files_pool.run(step.name, record)
 
     async def prepare(self, step: Step, record: Record) -> None:
         await self._cpu_pool.run(step.name, record)

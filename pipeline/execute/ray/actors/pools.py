@@ -13,11 +13,8 @@ from pipeline.execute.step import Pass
 
 _BUSY_SHARE, _BUSY_SECONDS, _GROWTH = 0.8, 3, 1.5
 # By default glibc hands each image's memory back to the system, and the next image faults it in again, page by page.
-_ONE_CORE_OF_IMAGES = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
-    "TOKENIZERS_PARALLELISM": "false",
-}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_ONE_CORE_OF_IMAGES = KEEP_FREED_MEMORY | {"TOKENIZERS_PARALLELISM": "false"}
 
 
 class Pools:

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 from contextlib import nullcontext
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -60,16 +61,21 @@ class FetchActor:
             raise self._refusal
 
     async def work(self, items: list[Item]) -> Answer:
-        ((step, record, crashes),), status = items, self._feed.meter.status
-        is_suspect = crashes > 1  # every row in flight shares in a first crash
+        await asyncio.wrap_future(self._loop.submit(self._fetch_all(items)))
+        return Answer.of([item.record for item in items], self._feed.meter.take())
+
+    async def _fetch_all(self, items: list[Item]) -> None:
+        await asyncio.gather(*starmap(self._fetch, items))
+
+    async def _fetch(self, step: str, record: Record, crashes: int) -> None:
+        is_suspect, status = crashes > 1, self._feed.meter.status  # every row in flight shares in a first crash
         status.rows += 1
         try:
             async with self._trial if is_suspect else nullcontext():
                 with on_trial(self._config, "fetch", step, record) if is_suspect else nullcontext():
-                    await asyncio.wrap_future(self._loop.submit(self._feed.fetch(self._steps.steps[step], record)))
+                    await self._feed.fetch(self._steps.steps[step], record)
         finally:
             status.rows -= 1
-        return Answer.of([record], self._feed.meter.take())
 
 
 class CpuActor:
