@@ -57,7 +57,7 @@ def main() -> None:
     from benchmarks.shapes import gemma_4b
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=4000)
+    parser.add_argument("--images", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     cores = len(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""Times `panscan score` with every per-row metric, and `panscan report` on a large run, over made-up rows."""
+"""Times `panscan score` with the per-row metrics that read texts, and `panscan report`, over made-up rows."""
 
 import argparse
 import json
@@ -58,7 +58,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         photos = write_photos(Path(name, "photos"), 200)
-        metrics = [metric for metric in METRICS if metric not in ("bleu", "cider")]
+        metrics = [metric for metric in METRICS if metric not in ("bleu", "cider", "mmmu")]
         keys = {"reference": "answers", "options": "options", "group_by": "kind", "metrics": json.dumps(metrics)}
         output = made_up_run(Path(name), arguments.scored, photos)
         taken = seconds("score", output, *(f"evaluation.{key}={value}" for key, value in keys.items()))
