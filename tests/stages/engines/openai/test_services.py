@@ -4,7 +4,7 @@ import pytest
 
 import pipeline
 from stages.core.errors import UsageError
-from tests.support.chat_server import ASK, PATH, answers, refuses, says
+from tests.support.chat_server import ASK, PATH, answers, is_trial, refuses, says
 from tests.support.jobs.echo import stored, write_jsonl
 from tests.support.models.harness import make_config
 from tests.support.servers import in_turn
@@ -43,12 +43,14 @@ def test_a_403_fails_one_row_once_the_trial_has_passed_and_the_job_before(ask):
     [refuses(402, "no credits"), refuses(429, "over quota", type="insufficient_quota"), refuses(200, "x", code=402)],
 )
 def test_with_no_credit_left_the_job_stops_at_once_and_keeps_its_rows(server, tmp_path, broke):
-    server.routes[PATH] = in_turn(says(), says(), says(), broke)
+    route, trials = in_turn(says(), says(), says(), broke), []
+    server.routes[PATH] = lambda handler: trials.append(is_trial(handler)) or route(handler)
     path = write_jsonl(tmp_path / "rows.jsonl", [ASK] * 30)
     model = {"engine": "openai", "base_url": f"{server.url}/v1"}
     with pytest.raises(UsageError, match="no credit or quota left"):
         pipeline.run(make_config("served", path, tmp_path / "out", model_=model, resources={"concurrency": 1}))
-    assert (len(server.requests[PATH]), len(stored(tmp_path / "out"))) == (4, 2)
+    assert (trials[:4], len(stored(tmp_path / "out"))) == ([True, False, False, False], 2)
+    assert all(trials[4:])  # a row that is ready only as the job stops is held behind a new trial
 
 
 @pytest.mark.parametrize(
