@@ -17,6 +17,9 @@ from tests.support.jobs.scripted import replies, run_scripted, step
 from tests.support.models.chats import picture
 
 OWN_PASS = {"resources": {"max_batch": 3}}
+RAY_OUTSIDE_CI = pytest.mark.parametrize(
+    "executor", ["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])]
+)
 
 
 def stop():
@@ -101,6 +104,7 @@ def test_status_tells_of_an_overwrite_that_failed_on_a_full_disk(tmp_path, monke
     assert "failed; running it again does the rest, and the folder holds an earlier run's results" in status.stdout
 
 
+@RAY_OUTSIDE_CI
 @pytest.mark.parametrize("passes", [{}, OWN_PASS])
 def test_a_step_that_gives_the_same_replies_again_costs_the_later_ones_nothing(tmp_path, executor, passes):
     path, out = questions(tmp_path, 3), tmp_path / "out"
@@ -135,6 +139,7 @@ def test_shards_are_one_run_only_if_all_that_affects_results_is_the_same(tmp_pat
     assert f"differ in {named}" in scored.stderr if named else "over 8 row(s)" in scored.stdout
 
 
+@RAY_OUTSIDE_CI
 def test_the_top_filter_sees_the_images_of_a_step_that_has_none_and_drops_a_row_from_every_step(tmp_path, executor):
     for name, width in (("small", 2), ("large", 9)):
         picture(0, (width, 5)).save(tmp_path / f"{name}.png")

@@ -96,7 +96,9 @@ def test_the_same_id_twice_is_reported_with_both_places(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    "kind", ["parquet", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("jsonl", "json", "csv"))]
+)
 def test_a_table_is_never_held_whole(tmp_path, kind):
     rows = [{"question": f"{n} " + "x" * 200_000} for n in range(1000)]
     path = tmp_path / f"rows.{kind}"

@@ -97,6 +97,7 @@ def test_greedy_replies_are_those_of_generate(live, model):
             assert (reply.prompt_token_ids, reply.completion_token_ids) == (inputs["input_ids"][0].tolist(), tokens)
 
 
+@pytest.mark.slow
 def test_crops_reach_the_model(live, model):
     (record,) = live.answer(as_row([turn("user", image(WIDE), "What is this?")]))
     assert record.images[0].crops == [(0, 0, 300, 300), (300, 0, 600, 300)]
@@ -113,6 +114,7 @@ def test_crops_reach_the_model(live, model):
         assert record.reply.completion_token_ids == oracle.completion(model, inputs, LIMIT)
 
 
+@pytest.mark.slow
 def test_a_stop_string_ends_the_reply_and_is_cut(live, model):
     whole = text_of(model, expected(model, 2)[1])
     word = max(whole.split()[2:-2], key=len)

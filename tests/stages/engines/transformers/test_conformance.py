@@ -64,7 +64,8 @@ def test_a_real_processor_with_its_own_tiling_is_exact(name):
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("name", [REAL[0], pytest.param(REAL[1], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
 def test_real_weights_are_exact_on_the_fast_path(name):
     tiling = {"processor": {"size": {"longest_edge": 1024}}}  # three tiles for the long image
     harness = Harness(name, model_=tiling, generation={"max_new_tokens": 12}, resources={"max_batch": 2})
