@@ -63,7 +63,10 @@ def serve(model, stack):
     return f"http://127.0.0.1:{port}/v1"
 
 
-@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=NO_VLLM), "openai"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("transformers", marks=pytest.mark.slow), pytest.param("vllm", marks=NO_VLLM), "openai"],
+)
 def live(request, model):
     with ExitStack() as stack:
         settings = {"engine": request.param}

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -146,6 +147,18 @@ def test_repetition_penalty_is_that_of_generate(checkpoint):
     *penalised, plain = completions(harness.answer(records))
     assert penalised == [oracle.completion(name, oracle.inputs(name, c), 40, repetition_penalty=1.6) for c in chats]
     assert plain != penalised[0]
+
+
+def test_a_cut_reply_gets_a_second_try_and_its_mean_log_probability_is_that_of_a_forward_pass(checkpoint):
+    name = checkpoint("gemma3")
+    harness = Harness(name, generation={"max_new_tokens": 4, "logprobs": True, "second_try": {"temperature": 0.01}})
+    (record,) = harness.answer([harness.record(as_row(CHAT))])
+    reply, inputs = record.reply, oracle.inputs(name, CHAT)
+    assert (reply.finish_reason, reply.tries) == ("length", 2)
+    assert reply.completion_token_ids == oracle.completion(name, inputs, 4)
+    assert reply.mean_logprob == pytest.approx(
+        fmean(oracle.logprobs(name, inputs, reply.completion_token_ids)), abs=1e-3
+    )
 
 
 def sampled(name, ids, **settings):
